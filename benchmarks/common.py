@@ -1,0 +1,89 @@
+"""What every benchmark shares: its arguments, its images, results that resume, and a Markdown table."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+def parser(description, count=32, start=200):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", required=True, help="a MODEL, as `pinprick attack` takes it")
+    parser.add_argument("--data", required=True, type=Path, help="an .npz of images and labels, or ImageNet folders")
+    parser.add_argument("--count", type=int, default=count, help="how many correctly classified images to take")
+    parser.add_argument("--start", type=int, default=start, help="the index of the first image to consider")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--store", type=Path, help="a folder of finished measurements; the benchmark resumes from it")
+    return parser
+
+
+def load(arguments):
+    """The model and the first `count` correctly classified images from `start` on, with their labels."""
+    import runpy
+
+    file, function = arguments.model.rsplit(":", 1)
+    model = runpy.run_path(file)[function]().to(arguments.device)
+    data = np.load(arguments.data)
+    images = (torch.from_numpy(data["images"][arguments.start :]).permute(0, 3, 1, 2) / 255).contiguous()
+    labels = torch.from_numpy(data["labels"][arguments.start :]).long()
+    images, labels = (
+        images[: 3 * arguments.count].to(arguments.device),
+        labels[: 3 * arguments.count].to(arguments.device),
+    )
+    with torch.no_grad():
+        correct = torch.cat([model(batch).argmax(1) for batch in images.split(64)]) == labels
+    return model, images[correct][: arguments.count], labels[correct][: arguments.count]
+
+
+def stored(arguments, name, measure):
+    """`measure()`, or what it returned in an earlier run with the same model and images."""
+    if arguments.store is None:
+        return measure()
+    subject = {key: str(getattr(arguments, key)) for key in ("model", "data", "count", "start", "device")}
+    path = arguments.store / f"{''.join(letter if letter.isalnum() else '-' for letter in name)}.json"
+    if path.exists():
+        earlier = json.loads(path.read_text())
+        if earlier["subject"] != subject:
+            raise SystemExit(f"{path} was measured on {earlier['subject']}: name another --store.")
+        return earlier["figures"]
+    figures = measure()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".part").write_text(json.dumps({"subject": subject, "figures": figures}))
+    path.with_suffix(".part").replace(path)
+    return figures
+
+
+def figures(result):
+    """A result's success count, mean sizes over the successes, and mean passes."""
+    sizes = ("pixels", "elements", "windows", "clusters", "l1", "l2", "linf")
+    return {
+        "successes": int(result.success.sum()),
+        "images": len(result),
+        **{size: getattr(result, size)[result.success].float().mean().item() for size in sizes},
+        "forwards": result.forwards.float().mean().item(),
+        "backwards": result.backwards.float().mean().item(),
+        "seconds": result.seconds,
+    }
+
+
+def timed(work, device):
+    """What `work()` returns, and the seconds until the device had finished it."""
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    value = work()
+    wait()
+    return value, time.perf_counter() - start
+
+
+def print_row(*cells, header=False):
+    texts = [
+        f"{cell:.{3 if abs(cell) < 1 else 2 if abs(cell) < 10 else 1}f}" if isinstance(cell, float) else str(cell)
+        for cell in cells
+    ]
+    print("| " + " | ".join(texts) + " |", flush=True)
+    if header:
+        print("|" + " --- |" * len(cells))

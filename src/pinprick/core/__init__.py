@@ -1,0 +1,1 @@
+"""What every method shares: the problem, the loop and the verdict."""

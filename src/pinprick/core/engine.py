@@ -1,0 +1,23 @@
+"""A model made ready for searching. It outlives a batch, so that forms are chosen and graphs captured once."""
+
+from dataclasses import dataclass, field
+
+from pinprick.core.classifier import Classifier
+from pinprick.core.forms import PLAIN
+from pinprick.core.graphs import Graphs
+
+
+@dataclass(eq=False)
+class Engine:
+    own: Classifier  # The user's model: it has the last word.
+    search: Classifier  # The same function in the form that is searched.
+    batch_size: int
+    form: str = PLAIN
+    differentiable: bool = True
+    draws: int = 1  # How often a success must repeat: more than once if the model is random.
+    graphs: Graphs = field(default_factory=Graphs)
+
+    @property
+    def exact(self) -> bool:
+        """Whether a success in the search form is one on the user's model."""
+        return self.form in (PLAIN, "fused") and self.draws == 1

@@ -1,0 +1,76 @@
+"""What a method is: frozen settings, a declaration of what it supports, and one `run`."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
+
+from pinprick.core.problem import Problem
+from pinprick.core.structure import Structure
+from pinprick.errors import InputError
+
+
+def setting(default: Any, doc: str, *, least: float = 0, above: float | None = None, most: float = math.inf) -> Any:
+    """A field with its one-line description and, for a number, its range."""
+    return field(default=default, metadata={"doc": doc, "least": least, "above": above, "most": most})
+
+
+@dataclass(frozen=True)
+class Support:
+    structures: tuple[Structure, ...]  # The first is the method's own.
+    targets: bool = True
+    max_change: bool = True
+    mask: bool = True
+    scores_only: bool = False  # It works without gradients.
+    prefers_gradients: bool = False  # It works without them too, but less well.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    supports: ClassVar[Support]
+    usual_steps: ClassVar[int] = 1000  # Roughly what `steps=None` costs; it only decides how long to look for a form.
+
+    steps: int | None = setting(None, "Gradient evaluations per image, at most; None is the method's own.", least=1)
+
+    @abstractmethod
+    def run(self, problem: Problem) -> None:
+        """Search, and `record` on the problem every candidate worth keeping."""
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(type(self))
+        for entry in fields(self):
+            value, kinds, limits = getattr(self, entry.name), kinds_of(hints[entry.name]), entry.metadata
+            if not any(_is_kind(value, kind) for kind in kinds):
+                wanted = " or ".join(_KIND_NAMES.get(kind, repr(kind)) for kind in kinds)
+                raise InputError(f"{self.name}: {entry.name} is {value!r}, but must be {wanted}.")
+            if _is_kind(value, float):
+                above = limits["above"]
+                if not limits["least"] <= value <= limits["most"] or (above is not None and value <= above):
+                    low = f"at least {limits['least']}" if above is None else f"above {above}"
+                    high = f" and at most {limits['most']}" if limits["most"] < math.inf else ""
+                    raise InputError(f"{self.name}: {entry.name} is {value!r}, but must be {low}{high}.")
+
+
+_KIND_NAMES = {int: "a whole number", float: "a finite number", bool: "True or False", type(None): "None"}
+
+
+def kinds_of(hint: Any) -> list[Any]:
+    """What a setting's annotation allows: any of int, float, bool and NoneType, and literal strings."""
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    if get_origin(hint) in (Union, type(int | None)):
+        return [kind for part in get_args(hint) for kind in kinds_of(part)]
+    return [hint]
+
+
+def _is_kind(value: Any, kind: Any) -> bool:
+    if kind in (int, float):
+        return (
+            isinstance(value, Integral if kind is int else Real)
+            and not isinstance(value, bool)
+            and math.isfinite(value)
+        )
+    return isinstance(value, kind) if isinstance(kind, type) else bool(value == kind)

@@ -1,0 +1,169 @@
+"""A batch of images to attack, as a method sees it. Methods work on `delta`, the change, and never call the model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pinprick.core.classifier import model_failures
+from pinprick.core.engine import Engine
+from pinprick.core.goal import Goal
+from pinprick.core.ledger import Ledger
+from pinprick.core.limits import LEVELS, Limits, changed_image
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.core.verdict import worst_margin
+
+_HEADROOM = 1.25  # The search asks for more than the verdict, which runs at another batch size.
+_SEED_SIZE = 64.0  # A backward pass starts at this size: clear of fp16's underflow and of slow denormals.
+
+
+class Pullback(Protocol):
+    def __call__(self, weights: Tensor, *, last: bool = True) -> Tensor:
+        """The gradient of (weights · logits) for each image. Pass `last=False` if another call follows."""
+
+
+@dataclass
+class Problem(Rows):
+    engine: Engine
+    goal: Goal
+    limits: Limits
+    images: Tensor
+    clean_logits: Tensor
+    low: Tensor  # The box on delta, with `max_change` and `mask` in it: low ≤ 0 ≤ high.
+    high: Tensor
+    ledger: Ledger
+    overhead: float = 0.0  # Steps per image that are spent outside the method.
+
+    @classmethod
+    def pose(
+        cls, engine: Engine, goal: Goal, limits: Limits, images: Tensor, clean_logits: Tensor, overhead: float = 0.0
+    ) -> "Problem":
+        low, high = limits.box(images)
+        logits = goal.handicapped(clean_logits)
+        return cls(engine, goal, limits, images, logits, low, high, Ledger.blank(images), overhead)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def structure(self) -> Structure:
+        return self.limits.structure
+
+    @property
+    def found(self) -> Tensor:
+        """Whether a success within every limit has been recorded."""
+        return self.ledger.cost.isfinite()
+
+    @property
+    def movable(self) -> Tensor:
+        """Which units of the structure can change at all."""
+        return self.structure.changed(self.high - self.low)
+
+    def each(self, value: float | bool) -> Tensor:
+        """(N,) copies of a value: a method's state holds even its counters and schedules per image."""
+        return torch.full((len(self),), value, device=self.images.device)
+
+    def clip(self, delta: Tensor) -> Tensor:
+        return torch.clamp(delta, self.low, self.high)
+
+    def rounded(self, delta: Tensor) -> Tensor:
+        """Clip, and round to the 8-bit grid. Less than half a grey level is no change at all."""
+        delta = self.clip(delta)
+        on_grid = ((self.images + delta) * LEVELS).round() / LEVELS - self.images
+        return torch.where(delta.abs() > 0.501 / LEVELS, on_grid, 0)
+
+    def logits(self, delta: Tensor) -> Tensor:
+        """One forward pass. An (N, M, C, H, W) delta holds M candidates per image and gives (N, M, K)."""
+        candidates = delta if delta.ndim == 5 else delta[:, None]
+        flat = self.engine.search.logits((self.images[:, None] + candidates).flatten(0, 1), self.engine.batch_size)
+        goal = self.goal
+        if goal.confidence is not None:
+            goal = goal.map(lambda each: each[:, None].expand(candidates.shape[:2]).flatten())
+        logits = goal.handicapped(flat).unflatten(0, candidates.shape[:2])
+        self._count_forward(logits, candidates.shape[1])
+        return logits if delta.ndim == 5 else logits[:, 0]
+
+    def linearise(self, delta: Tensor) -> tuple[Tensor, Pullback]:
+        """One forward pass, and a function that takes backward passes from it. For use inside a step."""
+        if not self.engine.differentiable:
+            return self.logits(delta), lambda weights, *, last=True: torch.zeros_like(delta)
+        images = (self.images + delta).requires_grad_()
+        with torch.enable_grad():
+            logits = self.goal.handicapped(self.engine.search(images))
+        self._count_forward(logits.detach(), 1)
+
+        def pull(weights: Tensor, *, last: bool = True) -> Tensor:
+            size = weights.abs().amax(1, keepdim=True).nan_to_num(0, 0, 0)
+            seed = (weights / size * _SEED_SIZE).nan_to_num(0, 0, 0)
+            with model_failures():
+                (gradient,) = torch.autograd.grad(logits, images, seed, retain_graph=not last)
+            gradient = gradient.contiguous()
+            peak = gradient.abs().amax((1, 2, 3))
+            self.ledger.backwards = self.ledger.backwards + 1
+            self.ledger.blind = self.ledger.blind + (~peak.isfinite() | ((peak == 0) & (size[:, 0] > 0)))
+            self.ledger.broken = self.ledger.broken | ~peak.isfinite()
+            return gradient.nan_to_num(0, 0, 0) * per_image(size / _SEED_SIZE)
+
+        return logits.detach(), pull
+
+    def gradient(self, delta: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits at delta, and the gradient of `loss`, which maps logits to (N,). For use inside a step."""
+        logits, pull = self.linearise(delta)
+        with torch.enable_grad():
+            leaf = logits.detach().requires_grad_()
+            (weights,) = torch.autograd.grad(loss(leaf).sum(), leaf)
+        return logits, pull(weights)
+
+    def shortfall(self, logits: Tensor) -> Tensor:
+        """The margin plus all the safety that a success needs: negative exactly where the logits are a success."""
+        return self.goal.margin(logits) + _HEADROOM * self.goal.tolerance + self.ledger.slack
+
+    def record(self, delta: Tensor, logits: Tensor, cost: Tensor | None = None) -> Tensor:
+        """Offer a rounded change with the logits that it gave; the cheapest success within the budget is kept.
+
+        The cost defaults to the size in the structure's unit. Returns where the model was fooled, at any size.
+        """
+        size = self.structure.count(delta)
+        fooled = (self.shortfall(logits) < 0) & logits.isfinite().all(1)
+        valid = fooled if self.limits.budget is None else fooled & (size <= self.limits.budget)
+        self.ledger.offer(delta, size.float() if cost is None else cost, self.goal.margin(logits), valid)
+        return fooled
+
+    def attempt(self, delta: Tensor, cost: Tensor | None = None) -> Tensor:
+        """Round a change, classify it and record it."""
+        delta = self.rounded(delta)
+        return self.record(delta, self.logits(delta), cost)
+
+    def confirm(self, *, always: bool = False) -> None:
+        """Put what was recorded in an inexact form to the user's own model. It waits for the host: not in a step.
+
+        With `always`, do so in any form: for a method that records a rounded change with an unrounded one's logits.
+        """
+        ledger = self.ledger
+        refuted = torch.zeros_like(ledger.pending)
+        if (always or not self.engine.exact) and len(rows := ledger.pending.nonzero()[:, 0]):
+            goal = self.goal.take(rows)
+            margin, _ = worst_margin(self.engine, goal, changed_image(self.images[rows], ledger.best[rows]))
+            wrong = ~(margin < -_HEADROOM * goal.tolerance)
+            error = (margin - ledger.margin[rows]).nan_to_num(0, 0, 0)
+            refuted[rows] = wrong
+            ledger.slack = ledger.slack.index_copy(0, rows, torch.where(wrong, error, ledger.slack[rows] / 2))
+            ledger.forwards = ledger.forwards + ledger.pending * self.engine.draws
+        ledger.settle(refuted)
+
+    @contextmanager
+    def only(self, rows: Tensor) -> Iterator["Problem"]:
+        """The problem for the images with these indices. What is found and spent there counts here."""
+        part = self.take(rows)
+        try:
+            yield part
+        finally:
+            self.ledger.put(rows, part.ledger)
+
+    def _count_forward(self, logits: Tensor, passes: int) -> None:
+        self.ledger.forwards = self.ledger.forwards + passes
+        self.ledger.broken = self.ledger.broken | ~logits.isfinite().flatten(1).all(1)

@@ -1,0 +1,41 @@
+"""The sizes of a change, counted from the two images alone."""
+
+from dataclasses import dataclass
+
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn.functional import max_pool2d
+
+from pinprick.core.rows import Rows
+
+WINDOW = 8
+
+
+@dataclass
+class Sizes(Rows):
+    pixels: Tensor
+    elements: Tensor
+    windows: Tensor  # The ATOS paper's ℓ2,0: 8×8 windows, at stride 1 and without padding, that hold a change.
+    clusters: Tensor  # 4-connected groups of changed pixels.
+    l1: Tensor
+    l2: Tensor
+    linf: Tensor
+
+
+def measure(images: Tensor, adversarial: Tensor) -> Sizes:
+    changed = adversarial != images
+    pixels = changed.any(1, keepdim=True)
+    height, width = (min(WINDOW, side) for side in images.shape[2:])
+    windows = max_pool2d(max_pool2d(pixels.float(), (height, 1), 1), (1, width), 1)
+    clusters = [ndimage.label(plane)[1] for plane in pixels[:, 0].cpu().numpy()]
+    amounts = (adversarial - images).abs().flatten(1)
+    return Sizes(
+        pixels=pixels.sum((1, 2, 3)),
+        elements=changed.sum((1, 2, 3)),
+        windows=(windows > 0).sum((1, 2, 3)),
+        clusters=torch.tensor(clusters, dtype=torch.int64, device=images.device),
+        l1=amounts.sum(1),
+        l2=amounts.norm(dim=1),
+        linf=amounts.amax(1),
+    )

@@ -1,0 +1,1 @@
+"""Losses, smooth norms, selections and searches that several methods use."""

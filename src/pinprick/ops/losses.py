@@ -1,0 +1,53 @@
+"""Losses on logits, one value per image, lower when nearer the goal; and the factor that makes logits confident."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from pinprick.core.goal import Goal
+from pinprick.core.loop import repeat
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows
+
+
+def hinge(problem: Problem, logits: Tensor, confidence: float | Tensor = 0.0) -> Tensor:
+    """max(margin + κ, 0), with the margin that a verified success needs."""
+    return (problem.shortfall(logits) + confidence).clamp(min=0)
+
+
+def towards_wanted(goal: Goal, logits: Tensor) -> Tensor:
+    """Cross-entropy towards the target, or towards the best wrong class of these logits."""
+    return cross_entropy(logits, goal.wanted(logits), reduction="none")
+
+
+def goal_cross_entropy(goal: Goal, logits: Tensor) -> Tensor:
+    """Cross-entropy towards the target, or minus that towards the true class."""
+    # As a softplus its gradient keeps both of its parts where a float32 softmax would round to 1.
+    entropy = torch.nn.functional.softplus(goal.others(logits).logsumexp(1) - goal.own(logits))
+    return entropy if goal.targeted else -entropy
+
+
+@dataclass
+class _Slope(Rows):
+    gradient: Tensor
+
+
+def _take_slope(problem: Problem, state: _Slope) -> None:
+    _, state.gradient = problem.gradient(torch.zeros_like(problem.images), problem.goal.margin)
+
+
+def clean_gradient(problem: Problem) -> Tensor:
+    """The gradient of the margin at the clean images: one step."""
+    return repeat(_take_slope, problem, _Slope(torch.zeros_like(problem.images)), 1).gradient
+
+
+def logit_scale(problem: Problem) -> Tensor:
+    """(N,) the size of the model's clean margins: how far each image's top logit stands above its mean logit.
+
+    Published constants assume some such size. Dividing the logits by this one makes a method indifferent to it.
+    """
+    lead = problem.clean_logits.amax(1) - problem.clean_logits.mean(1)
+    # Between two classes an image at the boundary has no lead; the tolerance knows the model's usual one.
+    return torch.maximum(lead, 400 * problem.goal.tolerance).clamp(min=1e-30)

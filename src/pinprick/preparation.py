@@ -1,0 +1,97 @@
+"""Getting to know a model: its clean answers, its faults and the form in which to search it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pinprick.core import diagnostics, forms
+from pinprick.core.classifier import Classifier, Model
+from pinprick.core.engine import Engine
+from pinprick.core.verdict import tolerance
+from pinprick.errors import InputError, ModelError
+from pinprick.search import surviving
+
+# Pixels in a batch: what keeps a CPU's activations in its cache, and what fills a GPU.
+_BATCH_PIXELS = {"cpu": 32 * 32 * 32, "cuda": 64 * 224 * 224}
+_FEWEST_IMAGES, _MOST_IMAGES = 4, 1024
+
+
+@dataclass
+class CleanPass:
+    logits: Tensor  # NaN where the model raised.
+    tolerance: Tensor
+    crashes: dict[int, str]
+
+
+def batch_size_for(device: torch.device, shape: torch.Size) -> int:
+    pixels = _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["cpu"])
+    return min(max(pixels // (shape[-2] * shape[-1]), _FEWEST_IMAGES), _MOST_IMAGES)
+
+
+def overhead(engine: Engine, steps: int) -> float:
+    """The most steps per image spent outside a method: first look, probe, clean pass, choice of form and verdict."""
+    return 4 / 3 + 2 * engine.draws / 3 + forms.TRIAL_SHARE * steps
+
+
+def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine:
+    """Probe the model on the first images that it accepts."""
+    first_error: ModelError | None = None
+    for start in range(min(len(images), diagnostics.PROBE_IMAGES)):
+        sample = images[start : start + (1 if start else min(batch_size or 2, 2))]
+        try:
+            own, first = Classifier.of(model, sample)
+            second, differentiable = diagnostics.probe(own, sample)
+        except ModelError as error:
+            first_error = first_error or error
+            continue
+        random = ((first - second).abs().amax(1) > tolerance(first, own.resolution)).any()
+        batch_size = batch_size or batch_size_for(own.device, images.shape)
+        return Engine(own, own, batch_size, differentiable=differentiable, draws=diagnostics.DRAWS if random else 1)
+    raise InputError(
+        f"The model fails on images of shape {tuple(images.shape[1:])} with {first_error} "
+        "(check that they are channels first, of the model's size and on its device)."
+    ) from first_error
+
+
+def choose_form(engine: Engine, form: str | None, images: Tensor, passes: int) -> None:
+    if not engine.differentiable or engine.draws > 1:
+        if form not in (None, forms.PLAIN):
+            raise InputError(f"A model that is random or has no gradients cannot take form {form!r}: use 'plain'.")
+        return
+    sample = images[: engine.batch_size].to(engine.own.device, torch.float32)
+    # The trials vary from run to run, and must not move the search's random numbers.
+    with torch.random.fork_rng([sample.device] if sample.is_cuda else [], device_type="cuda"):
+        try:
+            if form is None:
+                engine.form, engine.search = forms.quickest(engine.own, sample, passes)
+            else:
+                engine.form, engine.search = form, forms.pinned(engine.own, form, sample)
+        except (ModelError, MemoryError):
+            if form is not None:
+                raise
+
+
+def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
+    answers: list[tuple[Tensor, Tensor]] = []
+
+    def classify(rows: Tensor) -> None:
+        draws = [engine.own.logits(images[rows], engine.batch_size) for _ in range(engine.draws)]
+        answers.append((rows, torch.stack(draws, 1).to(images.device)))
+
+    everything = torch.arange(len(images), device=images.device)
+    crashes = {}
+    for rows in everything.split(engine.batch_size):
+        crashes |= surviving(engine, rows, classify)
+    if not answers:
+        raise InputError(f"On every image {crashes[0]} (check the images' shape and the model's device).")
+    draws = answers[0][1].new_full((len(images), *answers[0][1].shape[1:]), math.nan)
+    for rows, answer in answers:
+        draws[rows] = answer
+    logits = draws.mean(1)
+    allowance = tolerance(logits, engine.own.resolution)
+    if engine.draws > 1:
+        leaders = draws.gather(2, logits.topk(2).indices[:, None].expand(-1, engine.draws, -1))
+        allowance = allowance + diagnostics.NOISE_DEVIATIONS * leaders.diff(dim=2)[..., 0].std(1)
+    return CleanPass(logits, allowance, crashes)
