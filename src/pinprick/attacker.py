@@ -1,6 +1,7 @@
 """`attack`, and the `Attacker` that keeps a prepared model between calls."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -69,14 +70,22 @@ class Attacker:
     """Attacks one model many times, and probes it, chooses its form and captures its graphs only once.
 
     Any form but "plain" searches a copy of the weights: make a new `Attacker` when they change.
+    `progress` is called now and then with an estimate of the share of the present call that is done.
     """
 
-    def __init__(self, model: Model, *, batch_size: int | None = None, form: str | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        batch_size: int | None = None,
+        form: str | None = None,
+        progress: Callable[[float], None] = lambda share: None,
+    ) -> None:
         if not callable(model):
             raise InputError(f"model is a {type(model).__name__}: give a module or a function from images to scores.")
         if form is not None and form not in FORMS:
             raise InputError(f"form is {form!r}: use one of {', '.join(FORMS)}.")
-        self.model, self.form = model, form
+        self.model, self.form, self.progress = model, form, progress
         self.batch_size = arguments.as_count(batch_size, "batch_size", 1)
         self._engines: dict[tuple[object, ...], Engine] = {}
         self._formed: set[Engine] = set()
@@ -175,7 +184,9 @@ class Attacker:
         if engine not in self._formed:
             preparation.choose_form(engine, self.form, images[queue[: engine.batch_size]], len(queue) * steps)
             self._formed.add(engine)
+        meter = engine.on_steps = _Meter(self.progress, len(queue), steps)
         for rows in queue.split(BATCHES_IN_FLIGHT * engine.batch_size):
+            meter.start(len(rows))
 
             def there(tensor: Tensor, rows: Tensor = rows) -> Tensor:
                 return tensor[rows].to(device)
@@ -186,7 +197,23 @@ class Attacker:
             outcome.put(rows, part.map(lambda tensor: tensor.to(images.device)))
             for row, note in zip(rows.tolist(), its_notes, strict=True):
                 notes[row] = note
+        self.progress(1.0)
         return outcome
+
+
+class _Meter:
+    """Turns steps into a share of the call. A pool that takes more steps than expected waits at its own end."""
+
+    def __init__(self, report: Callable[[float], None], images: int, steps: int) -> None:
+        self.report, self.images, self.steps = report, images, steps
+        self.done = self.started = 0.0
+
+    def start(self, images: int) -> None:
+        self.done, self.started = self.started, self.started + images
+
+    def __call__(self, steps: int) -> None:
+        self.done = min(self.done + steps / self.steps, self.started)
+        self.report(self.done / self.images)
 
 
 def _goal(clean: preparation.CleanPass, labels: Tensor, target: Tensor | str | None, confidence: float | None) -> Goal:

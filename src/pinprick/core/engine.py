@@ -1,5 +1,6 @@
 """A model made ready for searching. It outlives a batch, so that forms are chosen and graphs captured once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pinprick.core.classifier import Classifier
@@ -16,6 +17,7 @@ class Engine:
     differentiable: bool = True
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
     graphs: Graphs = field(default_factory=Graphs)
+    on_steps: Callable[[int], None] = lambda steps: None  # Told of each stretch: its steps times its images.
 
     @property
     def exact(self) -> bool:

@@ -50,4 +50,5 @@ def repeat(
             part.confirm()
         state.put(rows, held)
         left[rows] -= taken
+        problem.engine.on_steps(taken * len(rows))
     return state

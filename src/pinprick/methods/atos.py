@@ -1,6 +1,8 @@
-"""ATOS: Heshmati et al., "A Versatile Framework for Designing Group-Sparse Adversarial Attacks", Algorithm 1."""
+"""ATOS: "A Versatile Framework for Designing Group-Sparse Adversarial Attacks", algorithm 1."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 import torch
@@ -11,43 +13,145 @@ from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
+from pinprick.methods.atos_defaults import Constants, constants_for
 from pinprick.ops.losses import logit_scale, towards_wanted
-from pinprick.ops.smooth_norms import osl0_gradient
+from pinprick.ops.selection import largest
+from pinprick.ops.smooth_norms import lseap_gradient, osl0_gradient
+
+_SHARPENED_WEIGHT = 0.25  # Sharper logits have a steeper cross-entropy, which takes a smaller λ.
+_CHECK_EVERY = 40
 
 
 @dataclass
 class _State(Rows):
+    constants: Constants
     delta: Tensor
     sigma: Tensor
-    weight: Tensor  # λ
-    sharpness: Tensor
+    loss_weight: Tensor
+    logit_factor: Tensor
+    clip: Tensor
+    fooled: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Atos(Method):
+    """A setting left at None takes the paper's value for the image size, the structure and the kind of target."""
+
     name: ClassVar[str] = "atos"
     summary: ClassVar[str] = "Gradient descent on a smoothed count of elements, pixels or windows."
     supports: ClassVar[Support] = Support((Structure.PIXEL, Structure.ELEMENT, Structure.REGION))
     usual_steps: ClassVar[int] = 2000
+    has_linf_term: ClassVar[bool] = False
 
-    step_size: float = setting(1.2, "μ", above=0)
+    step_size: float | None = setting(None, "μ, the gradient step.", above=0)
+    loss_weight: float | None = setting(None, "λ, the weight of the cross-entropy (c in the paper's tables).", above=0)
+    sparsity_weight: float | None = setting(None, "λs, the weight of OSL0.")
+    linf_weight: float | None = setting(None, "λ∞, the weight of LSEAp.")
+    expected_change: float | None = setting(None, "δm, the largest change expected; it sets σ0.", above=0, most=1)
+    stages: int | None = setting(None, "Ns, how many values σ takes.", least=1)
+    iterations: int = setting(200, "Ni, the gradient steps at each σ.", least=1)
+    sigma: float | None = setting(None, "σ0; None is table 1's smallest convex value.", above=0)
+    sigma_decay: float | None = setting(None, "sσ, the factor on σ after each stage.", above=0, most=1)
+    weight_growth: float | None = setting(None, "sλ, the factor on λ after a failed attempt.", least=1)
+    retries: int = setting(10, "Further attempts after a failed one, at most.")
+    window: int | None = setting(None, "n, the side of a region's windows.", least=1)
+    stride: int | None = setting(None, "s, the distance between windows; at most their side.", least=1)
+    p: float = setting(1e4, "LSEAp's p.", above=0)
+    sharpness: float | None = setting(
+        120.0, "The top logit's lead over the mean once scaled; None is the paper's plain form.", above=0
+    )
 
     def run(self, problem: Problem) -> None:
-        zeros = torch.zeros_like(problem.images)
-        state = _State(zeros, problem.each(1.7), problem.each(0.003), 128 / logit_scale(problem))
-        for _ in range(10):
-            state = repeat(self._step, problem, state, (self.steps or 2000) // 10)
-            problem.attempt(state.delta)
-            problem.confirm()
-            state.sigma = state.sigma * 0.5
+        state = self._start(problem)
+        for steps, growth in self._attempts(state.constants):
+            rows = (~state.fooled).nonzero()[:, 0]
+            if len(rows) == 0:
+                break
+            with problem.only(rows) as part:
+                state.put(rows, self._attempt(part, state.take(rows), steps))
+            # Line 20. Deviation, as in the authors' code: the next attempt goes on from the failed Δ.
+            state.loss_weight = state.loss_weight * growth
+            if state.constants.linf_weight and self.expected_change is None:
+                # Deviation: on a robust model no change within 2δm exists, however large λ grows.
+                state.clip = state.clip * math.sqrt(growth)
+
+    def _start(self, problem: Problem) -> _State:
+        chosen = {entry.name: value for entry in fields(Constants) if (value := getattr(self, entry.name)) is not None}
+        height, width = problem.images.shape[2:]
+        constants = constants_for(height, width, self.has_linf_term, problem.structure, problem.goal.targeted, chosen)
+        # Deviation: the paper's constants assume very confident logits, so the logits are scaled until they are.
+        if self.sharpness is None:
+            weight, factor = constants.loss_weight, problem.each(1.0)
+        else:
+            weight, factor = _SHARPENED_WEIGHT * constants.loss_weight, self.sharpness / logit_scale(problem)
+        clip = 2 * constants.expected_change if constants.linf_weight else 1.0  # Section 5.2.1.
+        return _State(
+            constants, torch.zeros_like(problem.images), sigma=problem.each(1.0), loss_weight=problem.each(float(weight)),
+            logit_factor=factor, clip=problem.each(float(clip)), fooled=problem.each(False),
+        )  # fmt: skip
+
+    def _attempts(self, constants: Constants) -> Iterator[tuple[int, float]]:
+        """The length of each attempt, and the factor on λ after it."""
+        full, left = constants.stages * self.iterations, self.steps or math.inf
+        for retries_left in range(self.retries, -1, -1):
+            # Under a cap an attempt leaves half for the retries, which are then fewer, and so bolder.
+            steps = int(min(full, left / 2 if retries_left and left >= 4 * constants.stages else left))
+            if steps:
+                yield steps, constants.weight_growth ** (1 if steps == full else 3)
+            left -= steps
+
+    def _attempt(self, problem: Problem, state: _State, steps: int) -> _State:
+        constants = state.constants
+        sigma = self.sigma or self._convex_sigma(problem, constants)
+        for stage in range(constants.stages):  # Lines 6 to 15.
+            state.sigma = problem.each(float(max(sigma * constants.sigma_decay**stage, 1e-12)))
+            length = steps * (stage + 1) // constants.stages - steps * stage // constants.stages
+            # Lines 17 to 19. Deviation: the later stages are rounded and checked as they go, and the best is kept.
+            stretch = _CHECK_EVERY if 2 * stage >= constants.stages else max(length, 1)
+            for done in range(0, length, stretch):
+                state = repeat(self._step, problem, state, min(stretch, length - done))
+                if 2 * stage >= constants.stages - 1:
+                    state.fooled = state.fooled | self._check(problem, state.delta)
+        return state
+
+    def _convex_sigma(self, problem: Problem, constants: Constants) -> float:
+        """Table 1, with n_v = c·n for windows (section 4.3.2)."""
+        channels, overlap = problem.images.shape[1], constants.stride < constants.window
+        neighbours = {
+            Structure.ELEMENT: 1,
+            Structure.PIXEL: channels,
+            Structure.REGION: 2 * channels * constants.window - 1 if overlap else channels * constants.window**2,
+        }
+        return constants.expected_change * math.sqrt(neighbours[problem.structure])
 
     def _step(self, problem: Problem, state: _State) -> None:
+        constants, delta = state.constants, state.delta
         _, gradient = problem.gradient(
-            state.delta, lambda logits: state.weight * towards_wanted(problem.goal, logits * state.sharpness[:, None])
+            delta, lambda logits: state.loss_weight * towards_wanted(problem.goal, logits * state.logit_factor[:, None])
         )
-        gradient = gradient + per_image(state.sigma**2) * osl0_gradient(state.delta, state.sigma, problem.structure)
-        state.delta = problem.clip(state.delta - self.step_size * gradient)
+        sparsity = osl0_gradient(delta, state.sigma, problem.structure, constants.window, constants.stride)
+        gradient = gradient.addcmul(sparsity, per_image(state.sigma**2), value=constants.sparsity_weight)
+        if constants.linf_weight:
+            gradient = gradient.add(lseap_gradient(delta, self.p), alpha=constants.linf_weight)
+        delta = delta.add(gradient, alpha=-constants.step_size)  # Line 9.
+        if constants.linf_weight:
+            delta = delta.clamp(per_image(-state.clip), per_image(state.clip))
+        # Line 10. Idle values shrink geometrically, into denormal numbers on which a CPU is many times slower.
+        state.delta = torch.nn.functional.hardshrink(problem.clip(delta), 1e-12)
+
+    def _check(self, problem: Problem, delta: Tensor) -> Tensor:
+        """Record the rounded iterate. Returns where a larger λ is not needed."""
+        fooled, budget = problem.attempt(delta), problem.limits.budget
+        too_large = problem.each(False)
+        if budget is not None:
+            too_large = problem.structure.count(problem.rounded(delta)) > budget
+            problem.attempt(delta * largest(problem.structure.total(delta.square()), problem.each(budget), budget))
+        problem.confirm()
+        return problem.found | (fooled & too_large)
 
 
+@dataclass(frozen=True, kw_only=True)
 class AtosLinf(Atos):
-    name = "atos-linf"
+    name: ClassVar[str] = "atos-linf"
+    summary: ClassVar[str] = "ATOS with a smoothed ℓ∞ term: more pixels, each changed too little to see."
+    has_linf_term: ClassVar[bool] = True
