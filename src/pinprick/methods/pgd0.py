@@ -1,0 +1,66 @@
+"""PGD-ℓ0: Croce and Hein, "Sparse and Imperceivable Adversarial Attacks" (ICCV 2019).
+
+Projected gradient descent on the changes of at most k pixels. With `max_change` it is PGD-(ℓ0, ℓ∞).
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.structure import Structure
+from pinprick.ops.budget_search import Trial, TrialState, search_budget, within_budget
+from pinprick.ops.losses import goal_cross_entropy
+from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness, unit_length
+
+
+@dataclass
+class _State(TrialState):
+    delta: Tensor
+    sharpness: Tensor
+
+
+def project(problem: Problem, trial: Trial, values: Tensor) -> Tensor:
+    """The nearest change that lies in the box and within the budget."""
+    inside = problem.clip(values)
+    gains = problem.structure.total(inside * (2 * values - inside))  # v² − (v − w)²
+    # Deviation: exactly k are kept, where the authors keep every tie and add noise against ties.
+    return inside * trial.best(gains, problem.movable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pgd0(Method):
+    name: ClassVar[str] = "pgd0"
+    summary: ClassVar[str] = "PGD-ℓ0: gradient steps, each projected on a fixed number of pixels."
+    supports: ClassVar[Support] = Support((Structure.PIXEL, Structure.ELEMENT))
+    usual_steps: ClassVar[int] = 1000
+
+    step_size: float = setting(
+        120_000 / 255 / 3072, "A value's mean step, as a share of the largest allowed change.", above=0
+    )
+    restart_after: int = setting(100, "Steps from one random start.", least=1)
+    logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
+
+    def run(self, problem: Problem) -> None:
+        search_budget(problem, self._try, self.steps or self.usual_steps, longest=self.restart_after)
+
+    def _try(self, problem: Problem, trial: Trial) -> None:
+        start = project(problem, trial, problem.low.lerp(problem.high, torch.rand_like(problem.images)))
+        repeat(
+            self._step, problem, _State(trial, start, sharpness(problem, self.logit_size)), trial.steps, within_budget
+        )
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        # Deviation: the gradient is taken at the rounded change, so that the same pass tests it.
+        delta = problem.rounded(state.delta)
+        logits, gradient = problem.gradient(
+            delta, lambda logits: goal_cross_entropy(problem.goal, logits * state.sharpness[:, None])
+        )
+        problem.record(delta, logits)
+        # Deviation: the authors' η is for 3,072 values. Here it grows with their number, so the mean step is theirs.
+        rate = self.step_size * problem.limits.max_change * delta.shape[1:].numel()
+        state.delta = project(problem, state.trial, state.delta - rate * unit_length(gradient, order=1))

@@ -1,0 +1,78 @@
+"""Sparse-PGD: Zhong, Huang and Liu, "Towards Efficient Training and Evaluation of Robust Models against l0 Bounded
+Adversarial Perturbations" (ICML 2024).
+
+The change is p ⊙ m: dense magnitudes p, and a mask m on the k largest entries of a score map r. Both descend the loss.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.budget_search import Trial, TrialState, search_budget, within_budget
+from pinprick.ops.losses import goal_cross_entropy
+from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness, unit_length
+
+
+@dataclass
+class _State(TrialState):
+    magnitudes: Tensor  # p
+    scores: Tensor  # r
+    chosen: Tensor  # m
+    stalled: Tensor  # Steps for which m has not changed.
+    sharpness: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spgd(Method):
+    name: ClassVar[str] = "spgd"
+    summary: ClassVar[str] = "Sparse-PGD: gradient steps on the values and on a mask of fixed size."
+    supports: ClassVar[Support] = Support((Structure.PIXEL, Structure.ELEMENT))
+    usual_steps: ClassVar[int] = 1000
+
+    gradient: Literal["unprojected", "projected"] = setting(
+        "unprojected", "Whether all magnitudes move, or only those under the mask."
+    )
+    step_size: float = setting(0.25, "α: a magnitude's step, as a share of the largest allowed change.", above=0)
+    mask_step: float = setting(0.25, "β: the root mean square of the score map's step.", above=0)
+    patience: int = setting(3, "Steps with an unchanged mask after which the score map is drawn again.", least=1)
+    logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
+
+    def run(self, problem: Problem) -> None:
+        search_budget(problem, self._try, self.steps or self.usual_steps)
+
+    def _try(self, problem: Problem, trial: Trial) -> None:
+        magnitudes = problem.clip((2 * torch.rand_like(problem.images) - 1) * problem.limits.max_change)
+        scores = torch.randn_like(problem.structure.total(magnitudes))
+        chosen = trial.best(scores, problem.movable)
+        state = _State(trial, magnitudes, scores, chosen, problem.each(0), sharpness(problem, self.logit_size))
+        repeat(self._step, problem, state, trial.steps, within_budget)
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        # Deviation: the gradient is taken at the rounded change, so that the same pass tests it.
+        delta = problem.rounded(state.magnitudes * state.chosen)
+        logits, gradient = problem.gradient(
+            delta, lambda logits: goal_cross_entropy(problem.goal, logits * state.sharpness[:, None])
+        )
+        problem.record(delta, logits)
+
+        # The choice of the top k counts as the identity, so the mask's gradient is that of sigmoid(r).
+        soft = state.scores.sigmoid()
+        score_gradient = soft * (1 - soft) * problem.structure.total(gradient * state.magnitudes)
+        scores = state.scores - self.mask_step * soft.shape[1:].numel() ** 0.5 * unit_length(score_gradient)
+        # sigmoid(r) is positive, so it drops out of the unprojected gradient's sign.
+        direction = gradient.sign() * state.chosen if self.gradient == "projected" else gradient.sign()
+        state.magnitudes = problem.clip(state.magnitudes - self.step_size * problem.limits.max_change * direction)
+
+        movable = problem.movable
+        unchanged = (state.trial.best(scores, movable) == state.chosen).flatten(1).all(1)
+        stalled = (state.stalled + 1) * unchanged
+        redraw = stalled >= self.patience
+        state.scores = torch.where(per_image(redraw), torch.randn_like(scores), scores)
+        state.chosen, state.stalled = state.trial.best(state.scores, movable), stalled * ~redraw

@@ -1,0 +1,21 @@
+"""Rescaling logits and gradients, so that a method's published constants suit any model."""
+
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from pinprick.core.problem import Problem
+from pinprick.ops.losses import logit_scale
+
+LOGIT_SIZE_DOC = "Logits are rescaled until the clean top one leads their mean by this; None leaves them, as published."
+
+
+def sharpness(problem: Problem, logit_size: float | None) -> Tensor:
+    """(N,) the factor on each image's logits that brings them to this size."""
+    return problem.each(1.0) if logit_size is None else logit_size / logit_scale(problem)
+
+
+def unit_length(values: Tensor, order: float = 2) -> Tensor:
+    """Each image's values over their norm, however small they are; zeros stay zeros."""
+    # Dividing by the peak first keeps the squares of a saturated loss's gradient from underflowing.
+    values = values / values.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
+    return values / vector_norm(values, order, (1, 2, 3), keepdim=True).clamp(min=1e-6)
