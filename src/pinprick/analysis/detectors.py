@@ -1,0 +1,58 @@
+"""Three scores that rise when an image looks attacked, and two filters that may undo an attack.
+
+Images are 8-bit (H, W, C) arrays. No detector is trained, so none can have seen the images that it scores.
+"""
+
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import fft, ndimage
+
+Pixels = NDArray[np.uint8]
+
+JPEG_QUALITY = 75
+_BLUR = 0.6  # The Gaussian's σ, in pixels.
+_PATCH = 5
+_FLAT = 4  # Grey levels of texture that even a flat patch is allowed.
+
+
+def local_anomaly(image: Pixels) -> float:
+    """How far the oddest value lies from its 3×3 median, in units of the same distance over the rest of its patch."""
+    distance = np.abs(image.astype(np.float32) - median_filtered(image))
+    patch = ndimage.uniform_filter(distance, (_PATCH, _PATCH, 1), mode="mirror") * _PATCH**2
+    return float((distance / ((patch - distance) / (_PATCH**2 - 1) + _FLAT)).max())
+
+
+def spectral_excess(image: Pixels) -> float:
+    """Mean log power of the highest frequencies less that of the middle ones: a photo's falls, and a change's does not."""
+    height, width = image.shape[:2]
+    power = np.log(fft.dctn(image.astype(np.float32), axes=(0, 1), norm="ortho") ** 2 + 1 / 12)  # Rounding's own.
+    radius = np.hypot(*np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij"))
+    high, middle = radius >= 0.8 * min(radius.max(), 1.25), (radius >= 0.25) & (radius < 0.6)
+    return float(power[high].mean() - (power[middle].mean() if middle.any() else 0))
+
+
+def prediction_shift(probabilities: NDArray[np.float64], smoothed: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(N,) ℓ1 distances between the model's answers before and after `blurred`. No answer at all is the most odd."""
+    return np.nan_to_num(np.abs(probabilities - smoothed).sum(1), nan=2.0)
+
+
+def blurred(image: Pixels) -> Pixels:
+    smooth = ndimage.gaussian_filter(image.astype(np.float32), (_BLUR, _BLUR, 0), mode="mirror")
+    return np.asarray(smooth.round(), np.uint8)
+
+
+def median_filtered(image: Pixels) -> Pixels:
+    return np.asarray(ndimage.median_filter(image, (3, 3, 1), mode="mirror"))
+
+
+def jpeg_compressed(image: Pixels) -> Pixels:
+    """An image that is not RGB is compressed one channel at a time."""
+    planes = []
+    for plane in [image] if image.shape[2] == 3 else image.transpose(2, 0, 1):
+        file = io.BytesIO()
+        Image.fromarray(plane).save(file, "JPEG", quality=JPEG_QUALITY)
+        planes.append(np.asarray(Image.open(file)))
+    return np.dstack(planes)

@@ -1,0 +1,1 @@
+"""Figures and HTML, from a stored run or a result alone."""
