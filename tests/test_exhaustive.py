@@ -24,7 +24,7 @@ def is_level(values, level):
 
 def near_boundaries():
     """A linear model without a favoured class, so that some images need one change and others more."""
-    model, images, _ = linear_case(24, (3, 3, 3))
+    model, images, _ = linear_case(16, (3, 4, 4))
     model[1].bias.data = -model[1].weight.data.sum(1) / 2
     return model, images, model(images).argmax(1)
 
