@@ -16,7 +16,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows
 from pinprick.ops.selection import largest
 
-RUNS = 8  # Without a budget, one run may use this share of the steps: bisection fails about half as often.
+_RUNS = 8  # Without a budget, one run may use this share of the steps: bisection fails about half as often.
 _FEWEST_STEPS = 6  # A shorter run says nothing about its budget.
 _GROWTH = 4  # Of the budget, until the first success.
 
@@ -28,6 +28,7 @@ class Trial(Rows):
     budget: Tensor  # Never more than the units that can change.
     steps: Tensor
     most: int  # A bound on every budget. It takes few values, since each has its own CUDA graph.
+    longest: int  # A bound on the steps.
 
     def best(self, scores: Tensor, allowed: Tensor, count: Tensor | None = None) -> Tensor:
         """True at the allowed units of highest score: `count` of them, or the whole budget."""
@@ -45,29 +46,23 @@ def within_budget(problem: Problem, state: TrialState) -> Tensor:
     return problem.ledger.cost <= state.trial.budget
 
 
-def run_length(problem: Problem, steps: int) -> int:
-    """The steps of one run, out of so many in all."""
-    return steps if problem.limits.budget is not None else min(steps, max(steps // RUNS, _FEWEST_STEPS))
-
-
 def search_budget(
-    problem: Problem, run: Callable[[Problem, Trial], None], steps: int, longest: int | None = None, shortest: int = 1
+    problem: Problem, run: Callable[[Problem, Trial], None], steps: int, longest: int | None = None
 ) -> None:
-    """Spend up to `steps` forward passes per image on runs of `shortest` to `longest` steps.
+    """Spend up to `steps` forward passes per image on runs of at most `longest` steps.
 
     Where the caller set a budget, every run is a restart at that budget.
     """
-    units = problem.movable.sum((1, 2, 3))
-    length = min(run_length(problem, steps), longest or steps)
+    units, given = problem.movable.sum((1, 2, 3)), problem.limits.budget
+    length = min(steps, longest or steps, max(steps // _RUNS, _FEWEST_STEPS) if given is None else steps)
     left, failed = problem.each(steps), problem.each(0)
-    given = problem.limits.budget
-    while len(rows := ((left >= shortest) & (problem.ledger.cost > (given or 1))).nonzero()[:, 0]):
+    while len(rows := ((left > 0) & (problem.ledger.cost > (given or 1))).nonzero()[:, 0]):
         cost = problem.ledger.cost
         budget = _next_budget(failed, cost, units, left <= length) if given is None else units.clamp(max=given)
         most = _GROWTH ** math.ceil(math.log(int(budget[rows].max()), _GROWTH))
         before = problem.ledger.forwards.clone()
         with problem.only(rows) as part:
-            run(part, Trial(budget, left.clamp(max=length), most).take(rows))
+            run(part, Trial(budget, left.clamp(max=length), most, length).take(rows))
         left[rows] -= (problem.ledger.forwards - before)[rows].clamp(min=1)
         failed[rows] = torch.where(problem.ledger.cost > budget, budget, failed)[rows]
         # A success at or below a budget that failed shows that failure to have been bad luck.

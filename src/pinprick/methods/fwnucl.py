@@ -1,0 +1,110 @@
+"""FWnucl: Kazemi, Kerdreux and Wang, "Minimally Distorted Structured Adversarial Attacks" (2023).
+
+Frank-Wolfe on the ball Σ_tiles max_channels ‖d‖_nuclear ≤ ε. Each step adds at most one tile, so the first success is
+the smallest, and the search ends there.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.losses import goal_cross_entropy
+from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness, unit_length
+from pinprick.ops.tiles import from_tiles, is_small, to_tiles
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_SQUARINGS = 6  # Power iteration to the 64th power of the Gram matrix.
+
+
+@dataclass
+class _State(Rows):
+    change: Tensor  # d, before the box.
+    radius: Tensor
+    sharpness: Tensor
+    stuck: Tensor
+
+
+def best_vertex(direction: Tensor, side: int) -> Tensor:
+    """The point of the unit ball that lies furthest along `direction`: one tile, of rank one in each channel.
+
+    Deviations: tiles are ranked by their largest singular values, which is the exact oracle, and those come from power
+    iteration, since an SVD waits for the host.
+    """
+    tiles = to_tiles(unit_length(direction), side)
+    power = tiles.mT @ tiles
+    for _ in range(_SQUARINGS):
+        power = normalize(power, dim=(-2, -1), eps=1e-18)  # type: ignore[arg-type]
+        power = power @ power
+    strongest = power.diagonal(dim1=-2, dim2=-1).argmax(-1)[..., None, None]
+    right = normalize(power.gather(-1, strongest.expand(*power.shape[:-1], 1)), dim=-2)
+    left = tiles @ right
+    gains = left.norm(dim=(-2, -1)).sum(-1)
+    chosen = torch.arange(gains[0].numel(), device=gains.device) == gains.flatten(1).argmax(1, keepdim=True)
+    return from_tiles(normalize(left, dim=-2) @ right.mT * chosen.view(*gains.shape, 1, 1, 1), direction)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FwNucl(Method):
+    name: ClassVar[str] = "fwnucl"
+    summary: ClassVar[str] = "Frank-Wolfe on a nuclear norm over tiles, one tile at a time."
+    supports: ClassVar[Support] = Support((Structure.REGION,))
+    usual_steps: ClassVar[int] = 200
+
+    radius: float = setting(2.5, "ε: the first radius of the ball.", above=0)
+    rounds: int = setting(5, "Each further round doubles ε for the images that resisted; 1 is as published.", least=1)
+    tile: int | None = setting(None, "The side of a tile. None is 4, or 32 above 64×64.", least=1)
+    probes: int = setting(12, "Forward passes in each step's golden-section search.", least=2)
+    logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
+
+    def run(self, problem: Problem) -> None:
+        left = problem.each(self.steps or self.usual_steps)
+        zeros, scale = torch.zeros_like(problem.images), sharpness(problem, self.logit_size)
+        state = _State(zeros, problem.each(float(self.radius)), scale, problem.each(False))
+        for index in range(self.rounds):
+            before = problem.ledger.backwards.clone()
+            state = repeat(self._step, problem, state, left // (self.rounds - index), _finished)
+            left = left - (problem.ledger.backwards - before)
+            state.radius, state.stuck = 2 * state.radius, problem.each(False)
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        def loss(logits: Tensor) -> Tensor:
+            return goal_cross_entropy(problem.goal, logits * state.sharpness[:, None])
+
+        # Deviation: every point is clipped and rounded before the model sees it, not only the last.
+        change = state.change
+        logits, gradient = problem.gradient(problem.rounded(change), loss)
+        has_room = torch.where(gradient < 0, change < problem.high, change > problem.low)
+        side = self.tile or (4 if is_small(change) else 32)
+        vertex = per_image(state.radius) * best_vertex(-gradient * has_room, side)
+
+        def probe(share: Tensor) -> Tensor:
+            delta = problem.rounded(change.lerp(vertex, per_image(share)))
+            logits = problem.logits(delta)
+            problem.record(delta, logits)
+            return loss(logits)
+
+        # Golden-section search, which mirrors the best point so far within the bracket.
+        low, high, best = problem.each(0.0), problem.each(1.0), problem.each(1 - _GOLDEN)
+        lowest = probe(best)
+        for _ in range(self.probes - 1):
+            share = low + high - best
+            value = probe(share)
+            better = value < lowest
+            best, loser = torch.where(better, share, best), torch.where(better, best, share)
+            low, high = torch.where(loser < best, loser, low), torch.where(loser < best, high, loser)
+            lowest = torch.where(better, value, lowest)
+        state.stuck = ~(lowest < loss(logits))
+        state.change = change.lerp(vertex, per_image(best * ~state.stuck))
+
+
+def _finished(problem: Problem, state: _State) -> Tensor:
+    return problem.found | state.stuck

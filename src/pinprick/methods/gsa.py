@@ -1,0 +1,102 @@
+"""GSA: Amini, Heshmati and Ghaemmaghami, "Fast adversarial attacks to deep neural networks through gradual
+sparsification" (2024).
+
+A penalty method for min L + w₂‖d‖² + w_s·R(d), which tightens from dense to sparse. Nothing thresholds the change: its
+zeros come from rounding to 8 bits. Deviation: the ℓ∞ bound is `max_change`, and no retry widens it.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.losses import towards_wanted
+from pinprick.ops.proximal import soft_threshold
+from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness
+
+_STAGES, _STAGE_STEPS = 20, 100
+_SCAD_A = 3.7
+
+
+@dataclass
+class _State(Rows):
+    delta: Tensor
+    penalty: Tensor  # μ
+    rate: Tensor  # η
+    sparsity: Tensor  # w_s
+    energy: Tensor  # w₂
+    sharpness: Tensor
+
+
+def shrink(values: Tensor, threshold: Tensor, norm: str) -> Tensor:
+    """The proximal map of ℓ1 or SCAD. For ℓ0 the cut is at the threshold itself, as the authors have it."""
+    if norm == "l0":
+        return values * (values.abs() > threshold)
+    soft = soft_threshold(values, threshold)
+    if norm == "l1":
+        return soft
+    middle = ((_SCAD_A - 1) * values - values.sign() * _SCAD_A * threshold) / (_SCAD_A - 2)
+    sizes = values.abs()
+    return torch.where(sizes <= 2 * threshold, soft, torch.where(sizes <= _SCAD_A * threshold, middle, values))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gsa(Method):
+    name: ClassVar[str] = "gsa"
+    summary: ClassVar[str] = "Gradual sparsification under an ℓ1, ℓ0 or SCAD penalty."
+    supports: ClassVar[Support] = Support((Structure.ELEMENT,))
+    usual_steps: ClassVar[int] = _STAGES * _STAGE_STEPS
+
+    norm: Literal["scad", "l1", "l0"] = setting("scad", "R: the penalty that makes the change sparse.")
+    sparsity: float = setting(0.2, "w_s: the weight of that penalty.", above=0)
+    energy: float = setting(1.0, "w₂: the weight of the squared ℓ2 norm.")
+    relaxation: float = setting(0.2, "r_s: what a retry multiplies w_s by.", above=0, most=1)
+    attempts: int = setting(4, "The first attempt and the retries for images that resisted.", least=1)
+    logit_size: float | None = setting(64.0, LOGIT_SIZE_DOC, above=0)
+
+    def run(self, problem: Problem) -> None:
+        left = self.steps
+        for attempt in range(self.attempts):
+            rows = (~problem.found).nonzero()[:, 0]
+            if len(rows) == 0 or left == 0:
+                return
+            steps = self.usual_steps
+            if left is not None:
+                steps = left if attempt == self.attempts - 1 else (left + 1) // 2
+                left -= steps
+            with problem.only(rows) as part:
+                self._attempt(part, attempt, steps)
+
+    def _attempt(self, problem: Problem, attempt: int, steps: int) -> None:
+        # The first retry relaxes w₂, and later ones w_s. Deviation: w_s has no floor, since ε cannot grow instead.
+        sparsity = problem.each(float(self.sparsity * self.relaxation ** max(attempt - 1, 0)))
+        energy = problem.each(self.energy / (10 if attempt else 1))
+        zero, scale = problem.each(0.0), sharpness(problem, self.logit_size)
+        state = _State(torch.zeros_like(problem.images), zero, zero, sparsity, energy, scale)
+        for stage in range(_STAGES):
+            length = steps * (stage + 1) // _STAGES - steps * stage // _STAGES
+            if length == 0:
+                continue
+            penalty = max(0.72**stage, 0.01)
+            # Fewer steps are longer ones, up to the inverse of the penalties' curvature.
+            rate = max(0.01 * 0.85**stage, 0.001) * self.usual_steps / steps
+            state.penalty, state.rate = problem.each(penalty), (1 / (1 / penalty + 2 * energy)).clamp(max=rate)
+            state = repeat(self._step, problem, state, length)
+            # Deviation: every stage's result is tested, not only the last.
+            problem.attempt(state.delta)
+            problem.confirm()
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        delta, penalty = state.delta, per_image(state.penalty)
+        _, gradient = problem.gradient(
+            delta, lambda logits: towards_wanted(problem.goal, logits * state.sharpness[:, None])
+        )
+        sparse = shrink(delta, penalty * per_image(state.sparsity), self.norm)
+        gradient = gradient + 2 * per_image(state.energy) * delta + (delta - sparse) / penalty
+        state.delta = problem.clip(delta - per_image(state.rate) * gradient)
