@@ -23,9 +23,9 @@ def is_level(values, level):
 
 
 def near_boundaries():
-    """A linear model without a favoured class, so that some images need one change and others more."""
+    """A linear model on which some images need one change and others more."""
     model, images, _ = linear_case(16, (3, 4, 4))
-    model[1].bias.data = -model[1].weight.data.sum(1) / 2
+    model[1].bias.data = -model[1].weight.data.sum(1) / 2 + torch.tensor([4.0, 0, 0])
     return model, images, model(images).argmax(1)
 
 
