@@ -17,6 +17,7 @@ import torch
 from common import timed
 from torch import Tensor
 
+import pinprick
 from pinprick.core.limits import from_bytes, to_bytes
 from pinprick.core.sizes import Sizes, measure
 
@@ -127,3 +128,29 @@ def torchattacks_attack(name, model, images, labels, targets=None, **settings):
         return instance(clean, labels if targets is None else targets)
 
     return judged(attack, model, images, labels, targets)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One of our methods and its peer, with the same settings."""
+
+    library: str
+    method: object
+    peer: Callable
+    targeted: bool = False  # At the runner-up class.
+
+    def ours(self, attacker, images, labels):
+        return attacker.attack(images, labels, self.method, target="best" if self.targeted else None)
+
+    def theirs(self, model, images, labels):
+        return self.peer(model, images, labels, *([runner_up(model, images)] if self.targeted else []))
+
+
+SAME_SETTINGS = {
+    "sigma-zero": Pair("Adversarial Library", pinprick.SigmaZero(steps=1000, logit_size=None), adv_lib_sigma_zero),
+    "ead": Pair("Foolbox", pinprick.Ead(steps=900, first_weight=1e-3), partial(foolbox_ead, steps=100), targeted=True),
+    "jsma": Pair(
+        "Torchattacks", pinprick.Jsma(direction="increase"), partial(torchattacks_attack, "JSMA"), targeted=True
+    ),
+    "sparsefool": Pair("Torchattacks", pinprick.SparseFool(rounds=10), partial(torchattacks_attack, "SparseFool")),
+}

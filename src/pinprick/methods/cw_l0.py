@@ -1,0 +1,110 @@
+"""The ℓ0 attack of Carlini and Wagner, "Towards Evaluating the Robustness of Neural Networks" (2017), section VI.B.
+
+Their ℓ2 attack runs on a set of allowed pixels. After each success the least useful ones leave the set; after each
+failure c doubles, until it is too large. Each image goes through its rounds at its own pace.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.adam import Adam
+from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness
+from pinprick.ops.selection import largest
+
+_UNHURRIED_STEPS = 10_000  # With fewer, Adam's steps are longer and the waits shorter.
+_STEPS_PER_ROUND = 4  # What a round is expected to take, when the set must be emptied in the steps that are left.
+
+
+@dataclass
+class _State(Rows):
+    angle: Tensor  # w: the change lies in its box as tanh(w) lies in [−1, 1].
+    allowed: Tensor  # A
+    adam: Adam
+    weight: Tensor  # c
+    sharpness: Tensor
+    least_loss: Tensor  # With this c and this set.
+    waited: Tensor  # Steps since it fell.
+    left: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class CwL0(Method):
+    name: ClassVar[str] = "cw-l0"
+    summary: ClassVar[str] = "Carlini and Wagner's ℓ0 attack: their ℓ2 attack on an ever smaller set of pixels."
+    supports: ClassVar[Support] = Support((Structure.PIXEL, Structure.ELEMENT))
+    usual_steps: ClassVar[int] = 3000
+
+    step_size: float | None = setting(None, "Adam's rate; None is the published 0.01, and more for few steps.", above=0)
+    first_weight: float = setting(1e-3, "The first c.", above=0)
+    last_weight: float = setting(2e6, "The attack ends when c has doubled past this.", above=0)
+    iterations: int = setting(1000, "Steps with one c and one set, at most.", least=1)
+    patience: int | None = setting(10, "Double c after so many steps with no progress; None is published.", least=1)
+    ranking: Literal["effect", "authors"] = setting(
+        "effect", "Rank pixels by their first-order effect on the margin, or as the authors' code does."
+    )
+    logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
+
+    def run(self, problem: Problem) -> None:
+        steps = self.steps or 10 * _UNHURRIED_STEPS
+        # A value at the edge of its box starts just inside it, by less than rounding removes, so that w is finite.
+        angle = (0.998 * (problem.low + problem.high) / (problem.low - problem.high)).nan_to_num(0).atanh()
+        state = _State(
+            angle, problem.movable, Adam.like(angle), problem.each(float(self.first_weight)),
+            sharpness(problem, self.logit_size), problem.each(math.inf), problem.each(0), problem.each(steps),
+        )  # fmt: skip
+        repeat(self._step, problem, state, steps, self._finished)
+
+    def _finished(self, problem: Problem, state: _State) -> Tensor:
+        return (state.weight > max(self.last_weight, self.first_weight)) | ~state.allowed.flatten(1).any(1)
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        haste = max(_UNHURRIED_STEPS / (self.steps or _UNHURRIED_STEPS), 1)
+        half, squashed = (problem.high - problem.low) / 2 * state.allowed, state.angle.tanh()
+        delta = (problem.low * state.allowed).addcmul(half, squashed + 1)
+        # Deviation: the gradient is taken at the rounded change, so that the same pass tests it, and κ is the
+        # verdict's own margin.
+        candidate = problem.rounded(delta)
+        logits, slope = problem.gradient(candidate, problem.goal.margin)
+        running = ~self._finished(problem, state)
+        fooled = problem.record(candidate, logits, torch.where(running, problem.structure.count(candidate), math.inf))
+
+        weight = state.weight * state.sharpness * ~fooled
+        gradient = (2 * delta).addcmul(slope, per_image(weight)) * half * (1 - squashed.square())
+        rate = self.step_size or min(0.01 * haste, 0.5)
+        state.angle = state.angle - state.adam.step(gradient, rate * ~fooled)
+        state.adam.restart(fooled)
+        state.left = state.left - 1
+        shrinking = per_image(fooled & running)
+        state.allowed = state.allowed & ~(shrinking & self._least_useful(problem, state, delta, slope, gradient))
+
+        loss = weight * problem.shortfall(logits) + delta.square().sum((1, 2, 3))
+        falling = loss < 0.999 * state.least_loss
+        waited = (state.waited + 1) * ~falling
+        # Deviation: a round also fails once its loss has stopped falling, which saves most of the steps.
+        patience = math.inf if self.patience is None else math.ceil(self.patience / haste)
+        failed = (waited >= patience) | (state.adam.count % math.ceil(self.iterations / haste) == 0)
+        state.weight = state.weight * torch.where(failed & ~fooled & running, 2 * haste**0.25, 1)
+        state.least_loss = torch.where(falling, loss, state.least_loss).masked_fill(failed | fooled, math.inf)
+        state.waited = waited * ~(failed | fooled)
+
+    def _least_useful(self, problem: Problem, state: _State, delta: Tensor, slope: Tensor, gradient: Tensor) -> Tensor:
+        structure, size = problem.structure, state.allowed.sum((1, 2, 3))
+        authors = structure.total(delta).abs() * structure.total(gradient.abs())
+        # The authors remove up to 0.3·√(pixels changed), and stop after the first whose score exceeds 0.01.
+        changed = structure.changed(delta * (delta.abs() >= 1e-4)).sum((1, 2, 3))
+        count = torch.minimum((0.3 * changed.sqrt()).ceil(), ((authors <= 0.01) & state.allowed).sum((1, 2, 3)) + 1)
+        # Deviation: more go if the set would otherwise not be empty when the steps run out.
+        rounds = (state.left / _STEPS_PER_ROUND).clamp(min=1)
+        count = count.maximum((size * (1 - size ** (-1 / rounds))).floor()).clamp(min=1)
+        # Deviation: at a success the hinge is flat, so the authors' score sees only the size of a change.
+        score = authors if self.ranking == "authors" else structure.total(-slope * delta)
+        return largest(torch.where(state.allowed, -score, -math.inf), count)

@@ -1,0 +1,119 @@
+"""EAD: Chen et al., "EAD: Elastic-Net Attacks to Deep Neural Networks via Adversarial Examples" (AAAI 2018).
+
+FISTA on c·hinge + ‖δ‖₂² + β·‖δ‖₁, inside a search over c. Each image goes through its rounds at its own pace.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import _HEADROOM as HEADROOM
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.losses import clean_gradient
+from pinprick.ops.proximal import soft_threshold
+from pinprick.ops.screening import attempt_where
+from pinprick.ops.weight_search import WeightSearch
+
+_SHORTEST_ROUND = 12  # With fewer steps than this for each, there are fewer rounds.
+_LOOKS = 10  # In a round, at the loss, to see whether it still falls.
+
+
+@dataclass
+class _State(Rows):
+    length: int  # T, the steps in a round.
+    search: WeightSearch
+    rounds_left: Tensor
+    iteration: Tensor  # k
+    delta: Tensor
+    ahead: Tensor  # FISTA's look-ahead point.
+    succeeded: Tensor  # In this round.
+    last_loss: Tensor  # At the last look.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ead(Method):
+    name: ClassVar[str] = "ead"
+    summary: ClassVar[str] = "EAD: a faint change, small in ℓ1 and ℓ2 together, found by FISTA."
+    supports: ClassVar[Support] = Support((Structure.ELEMENT,))
+    usual_steps: ClassVar[int] = 3000
+
+    rounds: int = setting(9, "Values of c to try. They share `steps`, or take up to 1,000 each.", least=1)
+    l1_weight: float = setting(1e-2, "β: a larger one changes fewer elements, by more.")
+    step_size: float = setting(1e-2, "The first step size of a round; it falls as a square root.", above=0)
+    rule: Literal["en", "l1"] = setting("en", "Keep the success of least elastic-net size, or of least ℓ1 norm.")
+    confidence: float = setting(0.0, "κ: how many logits beyond the decision boundary a success must lie.")
+    first_weight: float | None = setting(None, "The first c; None works it out per image, 0.001 is published.", above=0)
+    stop_early: bool = setting(True, "End an image's round when its loss has stopped falling.")
+
+    def run(self, problem: Problem) -> None:
+        # With κ in the tolerance, the hinge, the best so far and its confirmation all ask for it.
+        goal = replace(problem.goal, tolerance=problem.goal.tolerance + self.confidence / HEADROOM)
+        problem = replace(problem, goal=goal)
+        steps = 1000 * self.rounds if self.steps is None else self.steps - (self.first_weight is None)
+        if steps == 0:
+            return
+        rounds = min(self.rounds, max(steps // _SHORTEST_ROUND, 1))
+        weight = self._least_weight(problem) if self.first_weight is None else problem.each(float(self.first_weight))
+        zeros = torch.zeros_like(problem.images)
+        state = _State(
+            steps // rounds, WeightSearch.starting_at(weight), rounds_left=problem.each(rounds),
+            iteration=problem.each(0), delta=zeros, ahead=zeros,
+            succeeded=problem.each(False), last_loss=problem.each(math.inf),
+        )  # fmt: skip
+        repeat(self._step, problem, state, steps, lambda _, state: state.rounds_left <= 0)
+
+    def _least_weight(self, problem: Problem) -> Tensor:
+        """Deviation: the published first c presumes a size of logits. This is twice the least that a plane needs."""
+        slope = (clean_gradient(problem) * problem.movable).flatten(1).double()
+        to_leave_zero = self.l1_weight / self.step_size / slope.abs().amax(1)
+        to_cross = 2 * problem.shortfall(problem.clean_logits) / slope.square().sum(1)
+        return (2 * (to_leave_zero + to_cross)).float().nan_to_num(1, 1)
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        # Deviation: the look-ahead point may leave the box, but the model is only ever shown valid images.
+        shown = problem.clip(state.ahead)
+        logits, slope = problem.gradient(shown, problem.goal.margin)
+        shortfall = problem.shortfall(logits)
+        gradient = (2 * state.ahead).addcmul(slope, per_image(state.search.weight * (shortfall > 0)))
+        rate = self.step_size * (1 - state.iteration / state.length).sqrt()
+        # As published, the shrinkage is β, where textbook FISTA has β times the step size.
+        delta = problem.clip(soft_threshold(state.ahead - per_image(rate) * gradient, self.l1_weight))
+
+        # Deviation: a candidate is tested in 8 bits, and only if it could matter and is not clearly out of reach.
+        candidate = problem.rounded(delta)
+        cost = self._cost(candidate)
+        in_reach = shortfall + 2 * _total(slope * (candidate - shown)).clamp(max=0) < 0
+        matters = (state.rounds_left > 0) & (~state.succeeded | (cost < problem.ledger.cost))
+        succeeded = state.succeeded | attempt_where(matters & in_reach, problem, candidate, cost)
+
+        loss = state.search.weight * shortfall.clamp(min=0) + _total(state.ahead.square())
+        looking = state.iteration % math.ceil(state.length / _LOOKS) == 0
+        # Deviation: each image is judged by its own loss, not by the batch's sum.
+        stalled = looking & ~(loss <= 0.9999 * state.last_loss) & self.stop_early
+        # The step size only falls, so a first step that is shrunk to nothing would be followed by T more.
+        idle = (state.iteration == 0) & (_total(delta.abs()) == 0)
+        ended = stalled | idle | (state.iteration == state.length - 1)
+
+        momentum = per_image(state.iteration / (state.iteration + 3))
+        state.ahead = delta.addcmul(momentum, delta - state.delta) * per_image(~ended)
+        state.delta = delta * per_image(~ended)
+        state.search.update(succeeded, 10, ended)
+        state.rounds_left = state.rounds_left - ended.long()
+        state.iteration = (state.iteration + 1) * ~ended
+        state.succeeded = succeeded & ~ended
+        state.last_loss = torch.where(looking, loss, state.last_loss).masked_fill(ended, math.inf)
+
+    def _cost(self, delta: Tensor) -> Tensor:
+        l1 = _total(delta.abs())
+        return l1 if self.rule == "l1" else self.l1_weight * l1 + _total(delta.square())
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum((1, 2, 3))

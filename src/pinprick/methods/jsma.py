@@ -1,0 +1,119 @@
+"""JSMA: Papernot et al., "The Limitations of Deep Learning in Adversarial Settings" (2016).
+
+Each step moves the pair of elements that best raises the target's logit (p) and lowers the sum of the others (q).
+That takes two backward passes whatever the number of classes, and no table of all pairs.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from pinprick.core.limits import LEVELS
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows
+from pinprick.core.structure import Structure
+from pinprick.ops.pair_search import best_pair
+
+_SIGNS = {"increase": (1,), "decrease": (-1,), "both": (1, -1)}
+_WIDTHS = (64, 512, 4096)  # Of the pair search's shortlist. An image moves to the next when one proves too narrow.
+_CIFAR_ALLOWANCE = 308  # The elements that the published share allows at 3×32×32.
+
+
+@dataclass
+class _State(Rows):
+    most: int  # Elements that may change.
+    width: int
+    delta: Tensor
+    stuck: Tensor  # The present change has been tested, and no move is left.
+    crowded: Tensor  # The shortlist was too narrow to be sure of the best pair.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Jsma(Method):
+    name: ClassVar[str] = "jsma"
+    summary: ClassVar[str] = "JSMA: greedily saturates the most salient pair of elements."
+    supports: ClassVar[Support] = Support((Structure.ELEMENT,))
+    usual_steps: ClassVar[int] = 60
+
+    direction: Literal["both", "increase", "decrease"] = setting("both", "Which way an element may move.")
+    pairs: bool = setting(True, "Move the best pair in each step; False moves the best single element.")
+    step_size: float = setting(1.0, "θ, how far a chosen element moves.", least=1 / LEVELS, most=1)
+    share: float | None = setting(
+        None,
+        "γ, the share of elements that may change; None is `budget`, or a tenth but at least 308.",
+        above=0,
+        most=1,
+    )
+
+    def run(self, problem: Problem) -> None:
+        most = self._allowance(problem)
+        steps = self.steps or 2 * (most * math.ceil(1 / self.step_size) + len(_WIDTHS))
+        none = problem.each(False)
+        state = _State(most, 0, torch.zeros_like(problem.images), stuck=none, crowded=none)
+        for width in _WIDTHS:
+            left = (steps - problem.ledger.backwards) // 2
+            state = repeat(self._step, problem, replace(state, width=width, crowded=none), left, _finished)
+        # A step tests the move of the step before it, so an image that ran out of steps has one left to test.
+        untested = ~problem.found & ~state.stuck & state.delta.flatten(1).any(1)
+        if untested.any():
+            with problem.only(untested.nonzero()[:, 0]) as part:
+                part.attempt(state.delta[untested])
+
+    def _allowance(self, problem: Problem) -> int:
+        elements, budget = problem.images.shape[1:].numel(), problem.limits.budget
+        if self.share is not None:
+            return min(math.ceil(self.share * elements), budget or elements)
+        return min(budget or max(math.ceil(0.1 * elements), _CIFAR_ALLOWANCE), elements)
+
+    def _step(self, problem: Problem, state: _State) -> None:
+        logits, pull = problem.linearise(state.delta)
+        problem.record(state.delta, logits)
+        goal, blank = problem.goal, torch.zeros_like(logits)
+        raised = blank.scatter(1, goal.wanted(logits)[:, None], 1)
+        # Extension: with no target, p is the best wrong class's rise and q the true class's fall.
+        lowered = 1 - raised if goal.targeted else blank.scatter(1, goal.classes[:, None], 1)
+        rise, fall = pull(raised, last=False).flatten(1), pull(-lowered).flatten(1)
+
+        # A move is an element and a sign: the columns hold all elements once for each sign.
+        signs, delta = _SIGNS[self.direction], state.delta.flatten(1)
+        p, q = (torch.cat([sign * values for sign in signs], 1) for values in (rise, fall))
+        spare = state.most - (delta != 0).sum(1, keepdim=True)
+        available = torch.cat([self._available(problem, delta, sign, spare > 0) for sign in signs], 1)
+        lead = torch.where(available, p + q / lowered.sum(1, keepdim=True), 0)
+        moves, made, sure = self._choose(p, q, lead, available, spare[:, 0] > 1, state.width)
+
+        state.crowded = ~sure & (state.width < _WIDTHS[-1])
+        state.stuck = ~made.any(1) & ~problem.found
+        made = made & ~(problem.found | state.crowded)[:, None]
+        amounts = torch.where(moves < delta.shape[1], signs[0], signs[-1]) * made * self.step_size
+        state.delta = problem.rounded(delta.scatter_add(1, moves % delta.shape[1], amounts).view_as(state.delta))
+
+    def _available(self, problem: Problem, delta: Tensor, sign: int, may_add: Tensor) -> Tensor:
+        """Elements that have room to move this way, and have not moved the other way."""
+        room = sign * ((problem.high if sign > 0 else problem.low).flatten(1) - delta)
+        return (room > 0.01 * problem.limits.max_change) & torch.where(delta == 0, may_add, sign * delta > 0)
+
+    def _choose(
+        self, p: Tensor, q: Tensor, lead: Tensor, available: Tensor, two_fit: Tensor, width: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Two moves per image, which of them to make, and whether they are surely the best."""
+        peak = lead.amax(1, keepdim=True).clamp(min=1e-37)
+        saliency, single = ((p / peak).clamp(min=0) * (q / peak).clamp(min=0) * available).max(1)
+        # Deviation: where nothing is salient the paper's attack ends. A constant logit is enough for that, so this
+        # one takes the element that most raises the target above the mean of the others, while there is one.
+        single = torch.where(saliency > 0, single, lead.argmax(1))
+        useful = lead.gather(1, single[:, None])[:, 0] > 0
+        if not self.pairs:
+            return single[:, None], useful[:, None], torch.ones_like(useful)
+        pair, admissible, exact = best_pair(p, q, available, width)
+        paired = admissible & two_fit
+        return torch.where(paired[:, None], pair, single[:, None]), torch.stack([paired | useful, paired], 1), exact
+
+
+def _finished(problem: Problem, state: _State) -> Tensor:
+    return problem.found | state.stuck | state.crowded

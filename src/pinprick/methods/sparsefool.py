@@ -1,0 +1,127 @@
+"""SparseFool: Modas et al., "SparseFool: a few pixels make a big difference" (CVPR 2019), as in the authors' code.
+
+Each round finds a point on the decision boundary with DeepFool, takes the boundary there to be a plane, and crosses
+that plane with the fewest elements.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pinprick.core.limits import LEVELS
+from pinprick.core.loop import repeat
+from pinprick.core.method import Method, Support, setting
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.ops.scaling import unit_length
+
+_STEPS_PER_RIVAL = 16  # With fewer steps than this for each, DeepFool looks at fewer rival classes.
+
+
+@dataclass
+class _State(Rows):
+    rival_count: int
+    delta: Tensor  # z − x
+    walk: Tensor  # r, DeepFool's way from z to the boundary.
+    rivals: Tensor  # The best wrong classes at z.
+    nearest: Tensor  # j*, the one that the walk heads for or has reached.
+    crossed: Tensor
+    moved: Tensor  # Whether the last round changed z.
+
+
+def cross_plane(problem: Problem, delta: Tensor, normal: Tensor, distance: Tensor) -> Tensor:
+    """Go `distance` along the unit `normal` by saturating elements in order of |normal|, the last one in part."""
+    room = (torch.where(normal > 0, problem.high, problem.low) - delta).flatten(1)
+    steepness, order = normal.flatten(1).abs().sort(dim=1, descending=True)
+    room = room.gather(1, order) * (steepness > 0)
+    gains = steepness * room.abs()
+    missing = distance[:, None] - (gains.cumsum(1) - gains)
+    # Deviation: the least move is a grey level, not 1e-4, which rounding would undo.
+    amounts = torch.where(missing > 0, (missing / steepness).clamp(min=1 / LEVELS).minimum(room.abs()), 0)
+    if problem.limits.budget is not None:
+        # Extension: stop short of the plane when the budget is spent. It lies well beyond the boundary anyway.
+        new = (delta.flatten(1).gather(1, order) == 0) & (amounts > 0)
+        spare = problem.limits.budget - problem.structure.count(delta)
+        amounts = amounts * ~(new & (new.cumsum(1) > spare[:, None]))
+    return delta.flatten(1).scatter_add(1, order, amounts * room.sign()).view_as(delta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseFool(Method):
+    name: ClassVar[str] = "sparsefool"
+    summary: ClassVar[str] = "SparseFool: crosses a plane fitted to the decision boundary, with the fewest elements."
+    supports: ClassVar[Support] = Support((Structure.ELEMENT,), targets=False)
+    usual_steps: ClassVar[int] = 100
+
+    rounds: int = setting(20, "Planes to cross, at most.", least=1)
+    stretch: float = setting(3.0, "λ: the plane is put this many times as far away as the boundary.", least=1)
+    overshoot: float = setting(0.02, "By this share a change is enlarged before it is tested.")
+    rivals: int = setting(9, "The wrong classes that DeepFool considers; each costs a backward pass a step.", least=1)
+    deepfool_steps: int = setting(50, "DeepFool's steps in a round, at most.", least=1)
+
+    def run(self, problem: Problem) -> None:
+        count = min(self.rivals, problem.clean_logits.shape[1] - 1)
+        steps = self.steps or self.rounds * (self.deepfool_steps * count + 1)
+        count = min(count, max(steps // _STEPS_PER_RIVAL, 1))
+        walks = min(self.deepfool_steps, max(steps // (4 * count), 1))  # Leave room for four rounds.
+        zeros, rivals = torch.zeros_like(problem.images), problem.goal.others(problem.clean_logits).topk(count).indices
+        state = _State(count, zeros, zeros, rivals, rivals[:, 0], crossed=problem.each(False), moved=problem.each(True))
+
+        # A step takes many passes and few are needed, so the host looks after every one.
+        for _ in range(self.rounds):
+            active = ~problem.found & state.moved & (problem.ledger.backwards + count < steps)
+            if not active.any():
+                break
+            for _ in range(walks):
+                walking = active & ~state.crossed & (problem.ledger.backwards + count < steps)
+                if not walking.any():
+                    break
+                state = repeat(self._walk, problem, state, walking.long())
+            state = repeat(self._cross, problem, state, active.long())
+
+    def _walk(self, problem: Problem, state: _State) -> None:
+        """A step of DeepFool. Deviation: it stays in the box, so that a mask or a limit shapes the plane too."""
+        point = problem.clip(state.delta + state.walk)
+        logits, pull = problem.linearise(point)
+        goal = problem.goal
+        state.rivals = torch.where(
+            state.walk.flatten(1).any(1, keepdim=True),
+            state.rivals,
+            goal.others(logits).topk(state.rival_count).indices,
+        )
+        level = goal.own(logits) + problem.shortfall(logits) - goal.margin(logits)  # What a rival has to exceed.
+        least, heading = problem.each(math.inf), torch.zeros_like(point)
+        for at, rival in enumerate(state.rivals.unbind(1)):
+            slope = pull(_difference(problem, logits, rival), last=at == state.rival_count - 1)
+            slope = slope * torch.where(slope > 0, point < problem.high, point > problem.low)
+            direction = unit_length(slope)
+            gap = (level - logits.gather(1, rival[:, None])[:, 0]).clamp(min=0)
+            distance = gap / (slope * direction).sum((1, 2, 3))
+            nearer = distance < least
+            least, heading = torch.where(nearer, distance, least), torch.where(per_image(nearer), direction, heading)
+            state.nearest = torch.where(nearer, rival, state.nearest)
+        state.walk = problem.clip(point + per_image(least.clamp(1e-4, 1e4)) * heading) - state.delta
+
+        beyond = problem.logits(problem.clip(state.delta + (1 + self.overshoot) * state.walk))
+        # Where DeepFool fails, the authors' normal is 0/0. Here the nearest rival stands in for the class reached.
+        reached = problem.shortfall(beyond) < 0
+        state.nearest = torch.where(reached, goal.wanted(beyond), state.nearest)
+        state.crossed = reached | least.isinf()
+
+    def _cross(self, problem: Problem, state: _State) -> None:
+        logits, pull = problem.linearise(problem.clip(state.delta + state.walk))
+        normal = unit_length(pull(_difference(problem, logits, state.nearest)) * problem.movable)
+        distance = self.stretch * (normal * state.walk).sum((1, 2, 3)).clamp(min=0) + 1e-3
+        delta = cross_plane(problem, state.delta, normal, distance)
+        problem.attempt((1 + self.overshoot) * delta)
+        state.moved = (delta != state.delta).flatten(1).any(1)
+        state.delta, state.walk, state.crossed = delta, torch.zeros_like(delta), problem.each(False)
+
+
+def _difference(problem: Problem, logits: Tensor, rival: Tensor) -> Tensor:
+    """The weights on the logits that give Z_rival − Z_label."""
+    return torch.zeros_like(logits).scatter(1, rival[:, None], 1).scatter(1, problem.goal.classes[:, None], -1)
