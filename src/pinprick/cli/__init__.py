@@ -1,0 +1,54 @@
+"""The `pinprick` command. Nothing here imports torch until a command runs, so that --help answers at once."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+import pinprick
+from pinprick.cli.terminal import tell
+from pinprick.errors import InputError, ModelError
+from pinprick.sources.words import one_line
+
+app = typer.Typer(
+    help=pinprick.__doc__,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for _name in ("demo", "attack", "verify", "report", "explain", "detect", "harden", "methods"):
+    if find_spec(f"pinprick.cli.{_name}"):
+        app.command()(getattr(import_module(f"pinprick.cli.{_name}"), _name))
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"pinprick {pinprick.__version__}" if version else context.get_help(), err=not version)
+        raise typer.Exit(0 if version else 2)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit status 0 is done, 1 a failed check or run, and 2 a wrong call or bad input."""
+    try:
+        status = app(arguments, prog_name="pinprick", standalone_mode=False)
+    except InputError as error:
+        status = _refuse(str(error), 2)
+    except (OSError, MemoryError, ModelError) as error:
+        status = _refuse(" ".join([one_line(error), *getattr(error, "__notes__", [])]), 1)
+    except Exception as error:
+        # Typer's usage errors have no public base class that all its versions share.
+        if not hasattr(error, "format_message"):
+            raise
+        status = _refuse(f"{error.format_message()} See --help.", 2)
+    sys.exit(status or 0)
+
+
+def _refuse(message: str, status: int) -> int:
+    tell(f"Error: {message}")
+    return status

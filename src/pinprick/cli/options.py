@@ -1,0 +1,56 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pinprick.sources import words
+
+
+def option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Data = Annotated[
+    list[str],
+    typer.Argument(metavar="DATA...", help="Image files, globs, class folders, or .npz, .npy or .parquet files."),
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+Model = Annotated[
+    str,
+    option("--model", "MODEL", "timm:NAME, hf:NAME, torchvision:NAME, robustbench:NAME, FILE.py:FUNCTION or FILE.pt2."),
+]
+NamedModel = Annotated[
+    str | None,
+    option("--model", "MODEL", "The run's model. Code that came with a run is run only if you name it here."),
+]
+Out = Annotated[
+    Path, option("--out", "RUN", "The folder for the results. The same command continues an unfinished run.")
+]
+Labels = Annotated[
+    Path | None, option("--labels", "FILE", "A CSV file with the columns image and label, or an .npy file.")
+]
+Classes = Annotated[Path | None, option("--classes", "FILE", "The model's class names, one a line, in index order.")]
+Mean = Annotated[
+    str | None, option("--mean", "M", "Normalise inside the model: one number, or one a channel with commas.")
+]
+Std = Annotated[str | None, option("--std", "S", "Goes with --mean.")]
+Size = Annotated[int | None, option("--size", "N", "Resize and centre-crop the images to N×N.")]
+Limit = Annotated[int | None, option("--limit", "N", "Take only the first N images.")]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Images at once. Default: chosen to fit the device.")]
+Device = Annotated[str | None, option("--device", "D", "cpu, cuda or cuda:N. Default: the GPU if there is one.")]
+Seed = Annotated[int, option("--seed", "N", "Seeds the search and random targets. Default: 0.")]
+Structure = Annotated[str | None, option("--structure", "S", "element, pixel or region. Default: the method's own.")]
+Target = Annotated[
+    str | None, option("--target", "T", "best, random, worst, or a class by index or name. Default: any.")
+]
+MaxChange = Annotated[str | None, option("--max-change", "8/255", "A hard limit on any one value's change.")]
+Budget = Annotated[
+    int | None, option("--budget", "K", "Change at most K pixels or elements. Default: as few as possible.")
+]
+Steps = Annotated[int | None, option("--steps", "N", "Gradient evaluations per image. Default: the method's own.")]
+
+
+def fraction(text: str | None, what: str) -> float | None:
+    return None if text is None else words.fraction(text, what)

@@ -1,0 +1,1 @@
+"""A RUN folder: how it is made, continued, read and checked."""

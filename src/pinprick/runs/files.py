@@ -1,0 +1,48 @@
+"""Writing so that a crash leaves the old file or the new one, and reading without leaving the folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pinprick.errors import InputError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """One writer at a time for each path. A draft that a killed writer left is replaced by the next."""
+    draft = path.with_name(f".{path.name}.draft")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """The path, unless it leads out of the folder, by `..`, from the root or through a link."""
+    if not relative.isprintable() or not Path(os.path.realpath(folder / relative)).is_relative_to(folder.resolve()):
+        raise InputError(f"The run names {relative!r}, which lies outside {folder}: it is not opened.")
+    return folder / relative
+
+
+def existing(folder: Path, relative: str) -> Path:
+    path = inside(folder, relative)
+    if not path.is_file():
+        raise InputError(f"{folder} has no file {relative}.")
+    return path

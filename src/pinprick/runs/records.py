@@ -1,0 +1,113 @@
+"""The rows of results.csv."""
+
+import csv
+import hashlib
+import io
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from pinprick.errors import InputError
+
+SIZES = ("pixels", "elements", "windows", "clusters", "l1", "l2", "linf")
+STATUSES = ("success", "failure", "misclassified", "inconclusive")
+EXHAUSTIVE = "exhaustive"
+_ACTIVE_IN_A_SPREADSHEET = ("=", "+", "-", "@", "'")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One image under one method. docs/runs.md describes each column."""
+
+    image: str
+    method: str
+    status: str
+    label: int
+    target: int | None
+    prediction: int
+    pixels: int
+    elements: int
+    windows: int
+    clusters: int
+    l1: float
+    l2: float
+    linf: float
+    original: str
+    adversarial: str
+    index: int
+    confidence: float
+    clean_prediction: int
+    clean_confidence: float
+    forwards: int
+    backwards: int
+    seconds: float
+    form: str
+    note: str
+    lower_bound: int | None
+    ruled_out: str
+    proved_minimal: bool
+    original_sha256: str
+    adversarial_sha256: str
+
+    def cells(self) -> list[str]:
+        return [_cell(getattr(self, column)) for column in COLUMNS]
+
+
+COLUMNS = [column.name for column in fields(Record)]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(_ACTIVE_IN_A_SPREADSHEET) else value
+    return "" if value is None else repr(value)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text!r} is not finite")
+    return value
+
+
+_READERS: dict[Any, Callable[[str], Any]] = {
+    str: lambda text: text.removeprefix("'"),
+    int: int,
+    float: _finite,
+    bool: lambda text: bool(["False", "True"].index(text)),
+    int | None: lambda text: int(text) if text else None,
+}
+_COLUMN_READERS = [_READERS[column.type] for column in fields(Record)]
+
+
+def from_cells(cells: list[str]) -> Record:
+    return Record(*(read(cell) for read, cell in zip(_COLUMN_READERS, cells, strict=True)))
+
+
+def as_csv(records: Iterable[Record]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    writer.writerows(record.cells() for record in records)
+    return text.getvalue().encode()
+
+
+def read_csv(path: Path) -> list[Record]:
+    """Columns are found by name, and unknown ones are passed over."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.DictReader(file, restval="")
+        try:
+            return [from_cells([row[column] for column in COLUMNS]) for row in reader]
+        except KeyError as error:
+            raise InputError(f"{path} has no column {error}: it was changed after the run.") from None
+        except (ValueError, csv.Error) as error:
+            raise InputError(f"Line {reader.line_num} of {path} is damaged: {error}.") from None
+
+
+def seal(manifest: dict[str, Any], records: Iterable[Record]) -> str:
+    """A digest of run.json and every row. It shows an edit to a figure that cannot be measured again."""
+    digest = hashlib.sha256(json.dumps(manifest | {"seal": None}, sort_keys=True).encode())
+    for record in records:
+        digest.update(json.dumps(record.cells()).encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Models and data, from a user's words to tensors."""

@@ -1,0 +1,117 @@
+"""Images in .npz and .npy files, read one at a time and never unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from pinprick.arguments import MOST_VALUES
+from pinprick.errors import InputError
+from pinprick.sources.samples import Naming, Sample, Source, class_indices, eight_bit
+from pinprick.sources.words import one_line
+
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_NAME_KEYS = ("classes", "class_names", "label_names")
+
+
+def array_source(path: Path, name: str) -> Source:
+    key, labels, names, naming = None, None, None, Naming.NOTES
+    if path.suffix.lower() == ".npz":
+        key, label_key, name_key = _roles(path)
+        if label_key is not None:
+            labels, names = class_indices(read_array(path, label_key), name)
+            naming = Naming.NOTES if names is None else Naming.LABELS
+        if names is None and name_key is not None:
+            names = read_array(path, name_key).astype(str).ravel().tolist()
+
+    def samples() -> Iterator[Sample]:
+        with _opened(path, key) as stream:
+            shape, fortran_order, dtype = _header(stream)
+            lone = len(shape) == 2 or (len(shape) == 3 and 3 in (shape[0], shape[2]) and len(labels or [0]) == 1)
+            count, each = (1, shape) if lone else (shape[0] if shape else 0, shape[1:])
+            _check(name, shape, each, dtype)
+            if labels is not None and len(labels) != count:
+                raise InputError(f"{name} has {count} images and {len(labels)} labels: give one label each.")
+            whole = read_array(path, key).reshape(count, *each) if fortran_order else None
+            for row in range(count):
+                size = math.prod(each) * dtype.itemsize
+                image = np.frombuffer(stream.read(size), dtype).reshape(each) if whole is None else whole[row]
+                title = f"{name}[{row}]"
+                yield Sample(title, eight_bit(channels_first(image), title), None if labels is None else labels[row])
+
+    return Source(name, samples, name, names, naming)
+
+
+def channels_first(image: Any) -> Any:
+    """Channels lie at the end that is 1 or 3 long; failing that, at the shorter end."""
+    if image.ndim == 2:
+        return image[None]
+    first, last = image.shape[0], image.shape[2]
+    at_end = last in (1, 3) if (first in (1, 3)) != (last in (1, 3)) else last <= first
+    return image.transpose(2, 0, 1) if at_end else image
+
+
+def read_array(path: Path, key: str | None = None) -> Any:
+    with _opened(path, key) as stream:
+        return npy.read_array(stream, allow_pickle=False)
+
+
+def _roles(path: Path) -> tuple[str, str | None, str | None]:
+    """The keys of the images, the labels and the class names: by name, or by shape where only one array fits."""
+    with _damage(path), zipfile.ZipFile(path) as archive:
+        keys = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
+        headers = {key: _header(archive.open(f"{key}.npy")) for key in keys}
+    shapes = {key: header[0] for key, header in headers.items()}
+    images = [key for key in keys if key.lower() == "images"] or [key for key in keys if len(shapes[key]) in (3, 4)]
+    if len(images) != 1:
+        raise InputError(f"{path} holds the arrays {keys}: name one 'images', of shape (N, H, W, C) or (N, C, H, W).")
+    names = [key for key in keys if key.lower() in _NAME_KEYS and not headers[key][2].hasobject]
+    labels = [key for key in keys if key.lower() in _LABEL_KEYS][:1] or [
+        key
+        for key in keys
+        if key not in images + names and shapes[key][:1] == shapes[images[0]][:1] and headers[key][2].kind in "iu"
+    ]
+    if len(labels) > 1:
+        raise InputError(f"In {path}, any of {labels} could be the labels: name the right one 'labels'.")
+    return images[0], next(iter(labels), None), next(iter(names), None)
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return (npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0)(stream)
+
+
+def _check(name: str, shape: tuple[int, ...], each: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise InputError(f"{name} holds pickled objects, which are never loaded: save one numeric array.")
+    if len(each) not in (2, 3) or 0 in each:
+        raise InputError(f"{name} has shape {shape}: give (N, H, W, C), (N, C, H, W) or (N, H, W).")
+    if math.prod(each) > MOST_VALUES:
+        raise InputError(f"An image in {name} has {math.prod(each):,} values and the limit is {MOST_VALUES:,}.")
+
+
+@contextmanager
+def _opened(path: Path, key: str | None) -> Iterator[IO[bytes]]:
+    with _damage(path), path.open("rb") as file:
+        if key is None:
+            yield file
+        else:
+            with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
+                yield member
+
+
+@contextmanager
+def _damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{path} is damaged or holds pickled objects ({one_line(error)}): save plain arrays with numpy."
+        ) from None

@@ -1,0 +1,91 @@
+"""A model's classes, and the index that a folder name, a label or a target stands for."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from difflib import get_close_matches
+from functools import cache, cached_property
+
+from pinprick.errors import InputError
+from pinprick.sources.words import printable
+
+IMAGENET_CLASSES = 1000
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0+)?")  # A spreadsheet may save 3 as 3.0 or 3,00.
+_WORDNET_ID = re.compile(r"n[0-9]{8}")
+
+
+@cache
+def imagenet() -> dict[str, str]:
+    """The WordNet id and the synonyms of each ImageNet-1k class, in index order."""
+    from timm.data.imagenet_info import ImageNetInfo
+
+    info = ImageNetInfo()
+    return {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+
+
+def is_wordnet_id(text: str) -> bool:
+    return _WORDNET_ID.fullmatch(text.strip().lower()) is not None
+
+
+def whole_number(text: str) -> int | None:
+    found = _WHOLE_NUMBER.fullmatch(text.strip())
+    return int(found[1]) if found else None
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).casefold())).strip()
+
+
+class Classes:
+    def __init__(self, count: int, names: Sequence[str] | None = None) -> None:
+        if names is not None and len(names) != count:
+            raise InputError(f"There are {len(names)} class names, but the model has {count} classes: give one each.")
+        self.count = count
+        self._full_names = None if names is None else [str(name) for name in names]
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        """For showing: of ImageNet's lists of synonyms, the first alone."""
+        if self._full_names is None:
+            return None
+        listed = self.count >= IMAGENET_CLASSES
+        return [printable(name.split(", ")[0] if listed else name) for name in self._full_names]
+
+    def name(self, index: int) -> str:
+        return f"class {index}" if self.names is None else self.names[index]
+
+    def index(self, text: str, what: str = "The class") -> int:
+        """The class with this name, index or WordNet id."""
+        found = self.matches(text)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"{what} {text!r} could be class {' or '.join(map(str, found))}: use the index.")
+        near = get_close_matches(_plain(text), [_plain(name) for name in self.names or []], 1)
+        names = (
+            "name the classes with --classes" if self.names is None else f"a name such as {(near or self.names)[0]!r}"
+        )
+        raise InputError(
+            f"{what} {text!r} is no class of the model: use an index from 0 to {self.count - 1}, or {names}."
+        )
+
+    def matches(self, text: str) -> list[int]:
+        for table in self._tables:
+            if _plain(text) in table:
+                return table[_plain(text)]
+        if (number := whole_number(text)) is not None:
+            return [number] if number < self.count else []
+        if is_wordnet_id(text) and self.count == IMAGENET_CLASSES and _plain(text) in imagenet():
+            return [list(imagenet()).index(_plain(text))]
+        return []
+
+    @cached_property
+    def _tables(self) -> list[dict[str, list[int]]]:
+        """Whole names, then first synonyms, then any synonym: the first table that knows a word decides."""
+        tables: list[dict[str, list[int]]] = [{}, {}, {}]
+        for index, name in enumerate(self._full_names or []):
+            synonyms = name.split(",")
+            for table, words in zip(tables, ([name], synonyms[:1], synonyms), strict=True):
+                for word in {_plain(word) for word in words}:
+                    table.setdefault(word, []).append(index)
+        return tables

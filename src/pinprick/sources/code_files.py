@@ -1,0 +1,78 @@
+"""Models that come as code: a function in a .py file, or an exported program in a .pt2 file."""
+
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pinprick.core.classifier import Model
+from pinprick.core.outputs import scores_in
+from pinprick.errors import InputError
+from pinprick.sources.preprocessing import Preprocessing
+from pinprick.sources.zoos import Parts
+
+
+def from_python(file: Path, function: str) -> Parts:
+    module = ModuleType(f"pinprick_model_{file.stem}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    if str(file.parent) not in sys.path:
+        sys.path.insert(0, str(file.parent))  # As when the file is run as a script: it may import its neighbours.
+    # From the source, not from cached bytecode, which outlives an edit made within the same second.
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+    if not callable(build := getattr(module, function, None)):
+        raise InputError(f"{file} has no function {function!r}: write FILE.py:FUNCTION with one of {own}.")
+    model = build if isinstance(build, nn.Module) else build()
+    if not callable(model):
+        raise InputError(f"{function}() in {file} returns a {type(model).__name__}: it must return the model.")
+    return described(model)
+
+
+def described(model: Model) -> Parts:
+    """A model may describe itself with the attributes `class_names`, and `input_size` or `preprocessing`."""
+    names, size = getattr(model, "class_names", None), getattr(model, "input_size", None)
+    preprocessing = getattr(model, "preprocessing", None)
+    if not isinstance(preprocessing, Preprocessing):
+        preprocessing = _for_shape(size if isinstance(size, tuple | list) and len(size) == 3 else (None,) * 3)
+    return Parts(model, preprocessing, None if names is None else [str(names[index]) for index in range(len(names))])
+
+
+def from_exported(file: Path, device: torch.device) -> Parts:
+    from torch.export.passes import move_to_device_pass
+
+    program = move_to_device_pass(torch.export.load(file), device)
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    if len(inputs) != 1 or inputs[0].ndim != 4:
+        raise InputError(f"{file} must take one tensor of shape (N, C, H, W): export it again with such an example.")
+    batch, *shape = inputs[0].shape
+    if isinstance(batch, int):
+        least, most = batch, batch
+    else:
+        allowed = program.range_constraints[batch.node.expr]
+        least, most = int(allowed.lower), int(min(allowed.upper, sys.maxsize))
+    return Parts(_AnyBatch(program.module(), least, most), _for_shape(shape))
+
+
+class _AnyBatch(nn.Module):
+    """Splits and pads batches to the sizes for which a program was exported."""
+
+    def __init__(self, program: nn.Module, least: int, most: int) -> None:
+        super().__init__()
+        self.program, self.least, self.most = program, least, most
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = []
+        for part in images.split(min(self.most, len(images))):
+            padding = part[:1].detach().expand(max(self.least - len(part), 0), -1, -1, -1)
+            padded = torch.cat([part, padding]).contiguous()
+            scores.append(scores_in(self.program(padded), len(padded))[: len(part)])
+        return torch.cat(scores)
+
+
+def _for_shape(shape: Any) -> Preprocessing:
+    channels, height, width = (side if isinstance(side, int) else None for side in shape)
+    return Preprocessing.cropping((height, width), channels) if height and width else Preprocessing(channels=channels)

@@ -1,0 +1,202 @@
+"""DATA made ready for one model: surveyed once, then streamed in batches that threads decode ahead."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pinprick.arguments import MOST_VALUES, as_count
+from pinprick.attacker import Attacker
+from pinprick.errors import InputError
+from pinprick.sources import datasets, labelling
+from pinprick.sources.classes import Classes
+from pinprick.sources.models import LoadedModel
+from pinprick.sources.paths import path_sources
+from pinprick.sources.preprocessing import Content, Pixels, Preprocessing, UnreadableError
+from pinprick.sources.samples import Naming, Sample, Source
+
+THREADS = min(8, os.cpu_count() or 1)
+_FIRST_LOOK = 4
+
+
+@dataclass
+class Batch:
+    start: int  # The position in the data at which it begins.
+    indices: list[int]
+    names: list[str]
+    images: Tensor  # (N, C, H, W) uint8
+    labels: Tensor | None
+    skipped: list[dict[str, Any]]
+
+
+@dataclass
+class Feed:
+    sources: list[Source]
+    preprocessing: Preprocessing
+    shape: tuple[int, int, int]
+    classes: Classes
+    count: int
+    labels: list[int] | None
+    labels_from: str | None
+    sha256: str  # Of every image's name and undecoded content.
+
+    def __len__(self) -> int:
+        return self.count
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels is not None
+
+    def batches(self, size: int, starts: Container[int] | None = None) -> Iterator[Batch]:
+        """Batches of `size` positions, or only those that begin at `starts`. Unreadable images leave gaps."""
+        groups = groupby(enumerate(_stream(self.sources, self.count)), lambda numbered: numbered[0] // size * size)
+        return self._decoded(list(group) for start, group in groups if starts is None or start in starts)
+
+    def everything(self) -> Batch:
+        return next(self.batches(self.count))
+
+    def spread(self, most: int, size: int) -> Iterator[Batch]:
+        """Up to `most` images from all over the data, which may be sorted by class."""
+        wanted = set(np.random.default_rng(0).choice(self.count, min(most, self.count), replace=False).tolist())
+        chosen = (numbered for numbered in enumerate(_stream(self.sources, self.count)) if numbered[0] in wanted)
+        return self._decoded(iter(lambda: list(islice(chosen, size)), []))
+
+    def _decoded(self, groups: Iterable[list[tuple[int, Sample]]]) -> Iterator[Batch]:
+        with ThreadPoolExecutor(THREADS) as pool:
+            ready = None
+            for group in groups:
+                ahead = [(index, sample.name, pool.submit(self._pixels, sample.content)) for index, sample in group]
+                if ready is not None:
+                    yield self._batch(ready)
+                ready = ahead
+            if ready is not None:
+                yield self._batch(ready)
+
+    def _pixels(self, content: Content) -> Pixels:
+        pixels = self.preprocessing.apply(content, self.shape[0])
+        if pixels.shape != self.shape:
+            raise UnreadableError(f"{OTHER_SHAPE} {_times(pixels.shape)}, not {_times(self.shape)}")
+        return pixels
+
+    def _batch(self, jobs: list[tuple[int, str, Future[Pixels]]]) -> Batch:
+        indices, names, images, skipped = [], [], [], []
+        for index, name, job in jobs:
+            try:
+                images.append(job.result())
+            except UnreadableError as error:
+                skipped.append({"index": index, "image": name, "reason": str(error)})
+            else:
+                indices.append(index)
+                names.append(name)
+        stacked = torch.from_numpy(np.stack(images) if images else np.zeros((0, *self.shape), np.uint8))
+        labels = None if self.labels is None else torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
+        return Batch(jobs[0][0], indices, names, stacked, labels, skipped)
+
+
+OTHER_SHAPE = "its shape is"
+
+
+def open_feed(data: Any, model: LoadedModel, labels: Any = None, limit: int | None = None, classes: Any = None) -> Feed:
+    """`data` is paths and globs, or data in Python; `labels` and `classes` are files or sequences."""
+    words = [data] if isinstance(data, str | Path) else data
+    from_files = isinstance(words, list | tuple) and words and all(isinstance(word, str | Path) for word in words)
+    sources = path_sources(words) if from_files else [datasets.python_source(data)]
+    limit = as_count(limit, "--limit", 1)
+    shape, count = _first_look(_stream(sources, limit), model)
+    names = labelling.read_class_names(Path(classes)) if isinstance(classes, str | Path) else classes
+    known = Classes(count, model.class_names if names is None else names)
+    known = labelling.named_after(known, None if from_files else datasets.class_names_of(data), in_index_order=True)
+    for source in sources:
+        if labels is None or source.naming is Naming.NOTES:
+            known = labelling.named_after(known, source.class_names, source.naming is Naming.NOTES)
+
+    digest, images, found = hashlib.sha256(), [], []
+    for source in sources:
+        translate = labelling.translation(source, known) if labels is None else lambda label: None
+        for sample in _stream([source], None if limit is None else limit - len(images)):
+            digest.update(sample.name.encode() + b"\0" + _digest(sample.content))
+            images.append(sample.name)
+            found.append(None if sample.label is None else translate(sample.label))
+    origin = ", ".join(dict.fromkeys(source.labels_from for source in sources))
+    if labels is not None:
+        given, known = labelling.given_labels(labels, images, len(images) != limit, known)
+        found, origin = list(given), Path(labels).name if isinstance(labels, str | Path) else "the caller"
+    checked = _checked(found, images, count)
+    return Feed(
+        sources,
+        model.preprocessing,
+        shape,
+        known,
+        len(images),
+        checked,
+        origin if checked else None,
+        digest.hexdigest(),
+    )
+
+
+def _stream(sources: list[Source], limit: int | None) -> Iterator[Sample]:
+    return islice((sample for source in sources for sample in source.samples()), limit)
+
+
+def _first_look(samples: Iterator[Sample], model: LoadedModel) -> tuple[tuple[int, int, int], int]:
+    """The shape in which the model takes the first readable images, and its number of classes."""
+    readable, complaint = [], "The data holds no images."
+    for position, sample in enumerate(samples):
+        try:
+            model.preprocessing.apply(sample.content)
+            readable.append(sample.content)
+        except UnreadableError as error:
+            complaint = complaint if position else f"No image can be read. The first, {sample.name}: {error}."
+        if len(readable) == _FIRST_LOOK:
+            break
+    if not readable:
+        raise InputError(complaint)
+    refusals = []
+    for channels in [None] if model.preprocessing.channels else [None, 1, 3, 4]:
+        images = [model.preprocessing.apply(content, channels) for content in readable]
+        shape = Counter(image.shape for image in images).most_common(1)[0][0]
+        if images[0].size > MOST_VALUES:
+            raise InputError(f"An image has {images[0].size:,} values and the limit is {MOST_VALUES:,}: give --size.")
+        batch = torch.from_numpy(np.stack([image for image in images if image.shape == shape])).to(model.device)
+        try:
+            return (shape[0], shape[1], shape[2]), Attacker(model.network).logits(batch).shape[1]
+        except InputError as error:
+            refusals.append(error)
+    resizable = model.preprocessing.size is None and refusals[0].__cause__ is not None
+    raise InputError(f"{refusals[0]}{' Give --size N to resize them.' if resizable else ''}")
+
+
+def _digest(content: Content) -> bytes:
+    if isinstance(content, Path):
+        with suppress(OSError), content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+        return b"unreadable"
+    if isinstance(content, Image.Image | np.ndarray):
+        content = str(np.shape(content)).encode() + content.tobytes()
+    return hashlib.sha256(content).digest()
+
+
+def _checked(labels: list[int | None], images: list[str], count: int) -> list[int] | None:
+    if all(label is None for label in labels):
+        return None
+    for label, image in zip(labels, images, strict=True):
+        if label is None:
+            raise InputError(f"{image} has no label, though other images have: give --labels, or attack them apart.")
+        if not 0 <= label < count:
+            raise InputError(f"{image} has label {label}, but the model has {count} classes: use 0 to {count - 1}.")
+    return [label for label in labels if label is not None]
+
+
+def _times(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))

@@ -1,0 +1,132 @@
+"""A table of labels, however a spreadsheet saved it."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from pinprick.errors import InputError
+from pinprick.sources.classes import Classes, whole_number
+from pinprick.sources.words import read_text
+
+_SEPARATORS = ",;\t| "
+_IMAGE_HEADS = (
+    "image", "imagepath", "filepath", "path", "filename", "file", "imagename", "imagefile", "img", "photo", "imageid",
+    "name", "id", "index", "row",
+)  # fmt: skip
+_LABEL_HEADS = (
+    "label", "labels", "truelabel", "labelid", "classid", "classindex", "class", "classname", "category", "wnid",
+    "synset", "target", "y",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    line: int
+    image: str | None  # None in a bare list of labels.
+    label: str
+
+
+def read_labels(path: Path, images: list[str], whole: bool, classes: Classes) -> list[Entry]:
+    """The table's entry for each of these images, which are the whole of the data or its beginning."""
+    entries = _entries(path, classes)
+    if entries[0].image is None:
+        if not all(_row_in_file(image) for image in images):
+            raise InputError(f"{path} has one column: give two, 'image' with the file's name and 'label'.")
+        if len(entries) < len(images) or (whole and len(entries) > len(images)):
+            raise InputError(f"{path} has {len(entries)} labels for {len(images)} images: give one label each.")
+        return entries[: len(images)]
+
+    by_name: dict[str, list[Entry]] = {}
+    by_ending: dict[str, list[Entry]] = {}
+    for entry in entries:
+        name, *endings = _endings(entry.image or "")
+        by_name.setdefault(name, []).append(entry)
+        for ending in endings:
+            by_ending.setdefault(ending, []).append(entry)
+    sharers = Counter(alias for image in images for alias in _aliases(image))
+
+    def entry_for(image: str) -> Entry:
+        own, *shorter = _aliases(image)
+        found = by_name.get(own) or by_ending.get(own)
+        found = found or next((by_name[alias] for alias in shorter if alias in by_name and sharers[alias] == 1), None)
+        if not found:
+            raise InputError(f"{path} has no row for {image}: add one with that name, or leave the image out.")
+        first, *others = [entry for entry in found if entry.image == image] or found
+        for other in others:
+            if (classes.matches(other.label) or other.label) != (classes.matches(first.label) or first.label):
+                raise InputError(f"Lines {first.line} and {other.line} of {path} label {image} differently: keep one.")
+        if not first.label:
+            raise InputError(f"Line {first.line} of {path} gives {image} no label: add one, or leave the image out.")
+        return first
+
+    return [entry_for(image) for image in images]
+
+
+def _entries(path: Path, classes: Classes) -> list[Entry]:
+    text = read_text(path, "--labels")
+    tables = [_table(text, separator, path) for separator in _SEPARATORS]
+    for table in tables:
+        for at, (_, cells) in enumerate(table[:100]):
+            heads = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
+            image, label = (
+                next((heads.index(head) for head in known if head in heads), None)
+                for known in (_IMAGE_HEADS, _LABEL_HEADS)
+            )
+            if image is not None and label is not None and table[at + 1 :]:
+                rows = [(line, cells + [""] * len(heads)) for line, cells in table[at + 1 :]]
+                return [Entry(line, cells[image], cells[label]) for line, cells in rows]
+
+    # No header that we know: the columns must speak for themselves.
+    filled = [[(line, [cell for cell in cells if cell]) for line, cells in table] for table in tables]
+    if all(classes.matches(cells[0]) and len(cells) == 1 for _, cells in filled[1][1:]) and filled[1]:
+        headed = not classes.matches(filled[1][0][1][0]) and len(filled[1]) > 1
+        if headed or len(filled[1]) > 1 or classes.matches(filled[1][0][1][0]):
+            return [Entry(line, None, cells[0]) for line, cells in filled[1][headed:]]
+    for table in filled:
+        pairs = [(line, cells) for line, cells in table if len(cells) == 2]
+        if 2 * len(pairs) > len(table):
+            known = [sum(bool(classes.matches(cells[column])) for _, cells in pairs) for column in (0, 1)]
+            label = 0 if known[0] > known[1] and _is_file_name(pairs[-1][1][1]) else 1
+            return [Entry(line, cells[1 - label], cells[label]) for line, cells in pairs]
+    raise InputError(f"{path} is not a table of labels: give it two columns, headed 'image' and 'label'.")
+
+
+def _table(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
+    try:
+        rows = [(reader.line_num, [_cell(cell) for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"Line {reader.line_num} of {path} cannot be read ({error}): check its quotes.") from None
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _cell(text: str) -> str:
+    """Without the marks by which a spreadsheet keeps a value as text: 'x and ="x"."""
+    return re.sub(r"""^'(?=[-=+@0-9])|^="(.*)"$""", r"\1", text.strip())
+
+
+def _is_file_name(text: str) -> bool:
+    return re.search(r"\.[A-Za-z]\w{1,3}$", text) is not None
+
+
+def _row_in_file(image: str) -> str | None:
+    found = re.search(r"\[([0-9]+)\]$", image)
+    return found[1] if found else None
+
+
+def _endings(name: str) -> list[str]:
+    """a/b/c.png, b/c.png and c.png, whatever the letter case and the slashes."""
+    parts = PurePosixPath(unicodedata.normalize("NFC", name).casefold().replace("\\", "/")).parts or ("",)
+    number = whole_number(name)  # A spreadsheet drops the zeros of 0042.
+    return [str(number)] if number is not None else ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _aliases(image: str) -> list[str]:
+    """What a table may call this image, from the most to the least exact."""
+    row = _row_in_file(image)
+    shorter = [row] if row else _endings(image.removesuffix(PurePosixPath(image).suffix))
+    return list(dict.fromkeys([*_endings(image), *shorter, *_endings(shorter[-1])]))

@@ -1,0 +1,181 @@
+"""From a MODEL, as the command takes it, to a network on plain pixels."""
+
+import hashlib
+import math
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from pinprick.core.classifier import Model, home_of
+from pinprick.errors import InputError
+from pinprick.sources import code_files, words
+from pinprick.sources.preprocessing import Preprocessing
+from pinprick.sources.zoos import ZOOS, Parts
+
+LONGEST_SIDE = 4096
+_FORMS = "timm:NAME, hf:NAME, torchvision:NAME, robustbench:NAME, FILE.py:FUNCTION or FILE.pt2"
+PerChannel = str | float | Sequence[float] | None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    network: Model  # Takes images in [0, 1]: any normalisation is inside.
+    device: torch.device
+    preprocessing: Preprocessing
+    class_names: list[str] | None
+    name: str
+    spec: str | None  # What loads it again; None for a model given in Python.
+    mean: list[float] | None
+    std: list[float] | None
+    size: int | None
+
+    @cached_property
+    def sha256(self) -> str | None:
+        """Of the weights, in order; None if the model shows none."""
+        owner = getattr(self.network, "__self__", self.network)
+        if not isinstance(owner, nn.Module):
+            return None
+        digest = hashlib.sha256()
+        for weight in owner.state_dict().values():
+            if isinstance(weight, Tensor) and not weight.is_quantized:
+                digest.update(weight.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+class Normalised(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: Model, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> object:
+        return self.network(((images - self.mean) / self.std).to(images.dtype))
+
+
+def load_model(
+    spec: str,
+    device: str | torch.device | None = "cpu",
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    size: int | None = None,
+) -> LoadedModel:
+    """`mean`, `std` and `size` replace the model's own. With no device, a module goes to the GPU if there is one."""
+    place, code = pick_device(device), code_in(spec)
+    zoo, _, name = spec.strip().partition(":")
+    if code is None and (zoo.lower() not in ZOOS or not name):
+        pickled = spec.lower().endswith((".pt", ".pth", ".pkl", ".ckpt", ".bin", ".safetensors"))
+        advice = " Weights alone are no model: write a function in FILE.py that loads them." if pickled else ""
+        raise InputError(f"--model is {spec!r}: use {_FORMS}.{advice}")
+    if code is not None and not code[0].is_file():
+        raise InputError(f"--model names {code[0]}, which does not exist.")
+    try:
+        with redirect_stdout(sys.stderr):
+            if code is None:
+                parts = ZOOS[zoo.lower()](name)
+            else:
+                parts = code_files.from_exported(code[0], place) if code[1] is None else code_files.from_python(*code)
+        if not isinstance(owner := getattr(parts.network, "__self__", parts.network), nn.Module):
+            place = place if device is not None else torch.device("cpu")  # A plain function cannot be moved.
+        elif code is None:
+            owner.to(place).eval()
+        else:
+            owner.to(place)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{spec} does not load: {words.one_line(error)}") from error
+    if code is None:
+        spec = f"{zoo.lower()}:{Path(name).resolve() if zoo.lower() == 'hf' and Path(name).is_dir() else name}"
+        return _assembled(parts, place, spec, spec, mean, std, size)
+    function = "" if code[1] is None else f":{code[1]}"
+    return _assembled(parts, place, code[0].name + function, f"{code[0]}{function}", mean, std, size)
+
+
+def in_memory(
+    model: Model, device: str | None = None, mean: PerChannel = None, std: PerChannel = None, size: int | None = None
+) -> LoadedModel:
+    """A model given in Python. It stays where it is; `device` is where a plain function gets its images."""
+    if not callable(model):
+        raise InputError(f"model is a {type(model).__name__}: give a module, a function or a MODEL as text.")
+    place = home_of(model, torch.empty(0, device=pick_device(device or "cpu"))).device
+    if device is not None and pick_device(device).type != place.type:
+        raise InputError(f"device is {device!r}, but the model is on {place}: move it with model.to({device!r}).")
+    name = getattr(model, "__name__", type(model).__name__)
+    return _assembled(code_files.described(model), place, name, None, mean, std, size)
+
+
+def code_in(spec: str) -> tuple[Path, str | None] | None:
+    """The file that loading this MODEL would run, with the function's name for a .py file."""
+    file, colon, function = spec.strip().rpartition(":")
+    if spec.strip().lower().endswith(".pt2"):
+        return Path(spec.strip()).expanduser().resolve(), None
+    if colon and file.lower().endswith(".py"):
+        return Path(file).expanduser().resolve(), function.removesuffix("()")
+    if spec.strip().lower().endswith(".py"):
+        raise InputError(f"--model is {spec!r}: add the function that returns the model, as in {spec}:load.")
+    return None
+
+
+def pick_device(wanted: str | torch.device | None) -> torch.device:
+    """The GPU if there is one. Under torchrun, each process of a host takes the next GPU."""
+    try:
+        device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise InputError(f"--device is {wanted!r}: use cpu, cuda or cuda:N.") from None
+    if device.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise InputError(f"--device is {wanted}, but torch sees {count} GPUs here: use --device cpu.")
+        index = int(os.environ.get("LOCAL_RANK", 0)) % count if device.index is None else device.index
+        return torch.device("cuda", index)
+    if device.type != "cpu" and device.type != getattr(torch.accelerator.current_accelerator(), "type", None):
+        raise InputError(f"--device is {wanted}, which torch does not see here: use --device cpu.")
+    return device
+
+
+def _assembled(
+    parts: Parts, device: torch.device, name: str, spec: str | None, mean: PerChannel, std: PerChannel, size: int | None
+) -> LoadedModel:
+    means, stds = _per_channel(mean, "--mean") or parts.mean, _per_channel(std, "--std") or parts.std
+    network, preprocessing = parts.network, parts.preprocessing
+    if (means is None) != (stds is None):
+        raise InputError("--mean and --std go together: give both.")
+    if means is not None and stds is not None:
+        counts = {len(means), len(stds), preprocessing.channels or 1} - {1}
+        if len(counts) > 1 or min(stds) <= 0:
+            raise InputError("--mean and --std take one number, or one for each channel, and --std must be above 0.")
+        wrapper = Normalised(network, means, stds)
+        wrapper.mean, wrapper.std = wrapper.mean.to(device), wrapper.std.to(device)
+        wrapper.training = False
+        # Around a plain function it stays a function, so that modules hidden inside are still looked for.
+        network = wrapper if isinstance(network, nn.Module) else lambda images: wrapper(images)
+        preprocessing = replace(preprocessing, channels=preprocessing.channels or max(counts, default=None))
+    if size is not None and (size, size) != preprocessing.size:
+        if not 1 <= size <= LONGEST_SIDE:
+            raise InputError(f"--size is {size}: give a side from 1 to the limit of {LONGEST_SIDE}.")
+        preprocessing = Preprocessing.cropping((size, size), preprocessing.channels)
+    return LoadedModel(
+        network, device, preprocessing, parts.class_names, words.printable(name), spec, means, stds, size
+    )
+
+
+def _per_channel(given: PerChannel, what: str) -> list[float] | None:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        return words.numbers(given, what)
+    values: list[float] = torch.as_tensor(given, dtype=torch.float64).flatten().tolist()
+    if not all(map(math.isfinite, values)):
+        raise InputError(f"{what} is {given!r}: give finite numbers.")
+    return values

@@ -1,0 +1,62 @@
+"""Parquet files in the Hugging Face layout: a column of encoded images and one of labels."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from pinprick.errors import InputError
+from pinprick.sources.samples import Naming, Sample, Source, class_indices
+from pinprick.sources.words import one_line
+
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+_ROWS_AT_ONCE = 32
+
+
+def parquet_source(path: Path, name: str) -> Source:
+    labels, names, naming = None, None, Naming.NOTES
+    with _opened(path) as file:
+        schema = file.schema_arrow
+        features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+        images = [column.name for column in schema if _holds_images(column.type)]
+        images = [column for column in images if column.lower() in ("image", "img")] or images
+        if len(images) != 1:
+            raise InputError(f"{name} has the columns {schema.names}: one, named 'image', must hold encoded images.")
+        columns = [column for known in _LABEL_COLUMNS for column in schema.names if column.lower() == known]
+        columns += [column for column in schema.names if "names" in features.get(column, {})]
+        if columns:
+            labels, names = class_indices(file.read(columns[:1]).column(0).to_pylist(), name)
+            naming = Naming.NOTES if names is None else Naming.LABELS
+            names = names or features.get(columns[0], {}).get("names")
+            if set(labels) == {-1}:  # How Hugging Face marks a split whose labels are withheld.
+                labels = None
+
+    def samples() -> Iterator[Sample]:
+        with _opened(path) as file:
+            batches = file.iter_batches(_ROWS_AT_ONCE, columns=images, use_threads=False)
+            cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+            for row, cell in enumerate(cells):
+                encoded = cell["bytes"] if isinstance(cell, dict) else cell
+                yield Sample(f"{name}[{row}]", encoded or b"", None if labels is None else labels[row])
+
+    return Source(name, samples, name, names, naming)
+
+
+def _holds_images(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        # With a buffer, a row group is read page by page, not whole.
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({one_line(error)}).") from None

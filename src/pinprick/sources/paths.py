@@ -1,0 +1,98 @@
+"""From the files, folders and globs that a user names to sources."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pinprick.errors import InputError
+from pinprick.sources.arrays import array_source
+from pinprick.sources.samples import Naming, Sample, Source
+from pinprick.sources.words import printable
+
+# Some of these cannot be decoded. They are listed so that they are named as skipped, not passed over.
+_PHOTOS = {
+    ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm",
+    ".jp2", ".avif", ".heic", ".heif", ".jxl", ".dcm",
+}  # fmt: skip
+_ARRAYS = {".npz", ".npy", ".parquet"}
+_PICKLES = {".pt", ".pth", ".pkl", ".pickle"}
+
+
+def path_sources(given: Sequence[str | Path]) -> list[Source]:
+    paths = list(dict.fromkeys(path for word in given for path in _expanded(str(word))))
+    root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+    arrays: list[Path] = []
+    photos: dict[Path, str | None] = {}  # With its class folder, if it was found in one.
+    for path in paths:
+        found = sorted(_walk(path, set()), key=_natural) if path.is_dir() else [path]
+        loose = [file for file in found if file.suffix.lower() not in _ARRAYS]
+        if path.suffix.lower() in _PICKLES and path.is_file():
+            raise InputError(f"{path} is a pickle, which is never loaded: save the images with numpy.savez.")
+        if not found:
+            raise InputError(
+                f"{path} holds no images: name a folder of PNG or JPEG files, or an .npz or .parquet file."
+            )
+        arrays += [] if loose else found
+        photos |= {file: file.relative_to(path).parts[0] if path in file.parents[1:] else None for file in loose}
+    sources = [_photo_source(photos, root)] if photos else []
+    return sources + [_file_source(path, _name(path, root)) for path in dict.fromkeys(arrays)]
+
+
+def _expanded(word: str) -> list[Path]:
+    path = Path(os.path.abspath(Path(word).expanduser()))  # noqa: PTH100  (A link keeps its own name and folder.)
+    if path.exists() or path.is_symlink():
+        return [path]
+    matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    files = [match for match in matches if match.is_file() and match.suffix.lower() in _PHOTOS | _ARRAYS]
+    if not (wanted := files or [match for match in matches if match.is_dir()]):
+        raise InputError(f"{word} does not exist and matches no image: check the path.")
+    return sorted(wanted, key=_natural)
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Leaves out hidden files, loops of links, and the images of any RUN that lies among the data."""
+    above = above | {folder.resolve()}
+    for entry in folder.iterdir():
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            if entry.resolve() not in above and not (entry / "run.json").exists():
+                yield from _walk(entry, above)
+        elif entry.suffix.lower() in _PHOTOS | _ARRAYS and (entry.is_file() or not entry.exists()):
+            yield entry
+
+
+def _photo_source(photos: dict[Path, str | None], root: Path) -> Source:
+    strays = [file for file, folder in photos.items() if folder is None]
+    folders = [folder or file.parent.name for file, folder in photos.items()]
+    names = sorted(set(folders))
+    index = {name: position for position, name in enumerate(names)}
+
+    def samples() -> Iterator[Sample]:
+        for file, folder in zip(photos, folders, strict=True):
+            yield Sample(_name(file, root), file, index[folder])
+
+    naming = Naming.HINTS if len(strays) == len(photos) else Naming.LABELS
+    return Source(printable(root.name), samples, "folder names", names, naming)
+
+
+def _file_source(path: Path, name: str) -> Source:
+    if path.suffix.lower() == ".parquet":
+        from pinprick.sources.parquet import parquet_source
+
+        return parquet_source(path, name)
+    return array_source(path, name)
+
+
+def _name(path: Path, root: Path) -> str:
+    return printable(path.relative_to(root).as_posix())
+
+
+def _natural(path: Path) -> list[tuple[list[str | int], str]]:
+    """Sorts 2 before 10."""
+    return [
+        ([int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", part))], part)
+        for part in path.parts
+    ]

@@ -1,0 +1,99 @@
+"""From a file's bytes or an array to the 8-bit image that the model is given."""
+
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from pinprick.sources.words import one_line
+
+Pixels = NDArray[np.uint8]  # (C, H, W)
+Content = Path | bytes | Image.Image | Pixels
+
+MOST_PIXELS = 128_000_000  # In a photo, before or during resizing.
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+# Not every format that Pillow knows: some, such as EPS, start another program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS is the limit instead.
+
+
+class UnreadableError(Exception):
+    """One image cannot be used. It is named, recorded and skipped."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int] | None = None  # The model's input height and width; None takes images as they are.
+    channels: int | None = None
+    fit: Callable[[Image.Image], Image.Image] | None = None  # Brings a photo of another size to `size`.
+    description: str = "none"
+
+    @classmethod
+    def cropping(cls, size: tuple[int, int], channels: int | None) -> "Preprocessing":
+        def fit(photo: Image.Image) -> Image.Image:
+            return ImageOps.fit(photo, size[::-1], Image.Resampling.BILINEAR)
+
+        return cls(size, channels, fit, f"bilinear resize and centre crop to {size[0]}×{size[1]}")
+
+    def apply(self, content: Content, channels: int | None = None) -> Pixels:
+        """An image that already has the model's size, such as one that a run saved, is not resized or cropped."""
+        channels = channels or self.channels
+        if isinstance(content, np.ndarray):
+            pixels = content.repeat(3, 0) if (len(content), channels) == (1, 3) else content
+            if self.size in (None, pixels.shape[1:]) or len(pixels) not in MODES:
+                return pixels
+            photo = as_photo(pixels)
+        else:
+            photo = _eight_bit(open_photo(content))
+            # Through RGBA, because Pillow warns of a palette with transparency that goes straight to RGB.
+            photo = (photo.convert("RGBA") if photo.mode == "P" else photo).convert(MODES.get(channels or 3, "RGB"))
+        if self.fit is not None and self.size is not None and photo.size != self.size[::-1]:
+            if max(self.size) ** 2 * max(photo.size) / min(photo.size) > MOST_PIXELS:
+                raise UnreadableError(f"at {photo.width}×{photo.height} it is too long and thin to resize")
+            photo = self.fit(photo)
+        return as_pixels(photo)
+
+
+def open_photo(content: Path | bytes | Image.Image) -> Image.Image:
+    """Decoded, and turned upright as its EXIF tag asks."""
+    try:
+        if isinstance(content, Image.Image):
+            return ImageOps.exif_transpose(content)
+        Image.init()
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats) as photo:
+            if photo.width * photo.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            return ImageOps.exif_transpose(photo)
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"it has more than the limit of {MOST_PIXELS:,} pixels; scale it down") from None
+    except Image.UnidentifiedImageError:
+        raise UnreadableError("it is not an image in a known format; save it as PNG or JPEG") from None
+    except Exception as error:  # A damaged file can make a decoder raise anything.
+        raise UnreadableError(one_line(error)) from None
+
+
+def as_pixels(photo: Image.Image) -> Pixels:
+    return np.ascontiguousarray(np.atleast_3d(np.array(photo)).transpose(2, 0, 1))
+
+
+def as_photo(pixels: Any) -> Image.Image:
+    planes = np.asarray(pixels, dtype=np.uint8)
+    return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+
+
+def _eight_bit(photo: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep images at 255, which turns them white."""
+    if not photo.mode.startswith(("I", "F")):
+        return photo
+    values, white = np.asarray(photo, dtype=np.float32), 1 if photo.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise UnreadableError(f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,153 @@
+"""Pretrained models by name, each with the preprocessing and class names of its own configuration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from pinprick.core.classifier import Model
+from pinprick.errors import InputError
+from pinprick.sources.classes import IMAGENET_CLASSES, imagenet, is_wordnet_id
+from pinprick.sources.preprocessing import Preprocessing, as_photo
+
+_CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A network as its publisher gives it, and what must surround it."""
+
+    network: Model
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_names: list[str] | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+def from_timm(name: str) -> Parts:
+    import timm
+    from timm.data.config import resolve_model_data_config
+    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+    from timm.data.transforms_factory import create_transform
+
+    network: Any = timm.create_model(name, pretrained=True)
+    if not network.num_classes:
+        raise InputError(f"timm:{name} gives features, not class scores: choose a model with a classifier.")
+    config = resolve_model_data_config(network)
+    transform = create_transform(**config, normalize=False)
+    channels, height, width = config["input_size"]
+    how = f"timm's {config['interpolation']} resize and {config['crop_pct']:.1%} crop to {height}×{width}"
+    preprocessing = Preprocessing((height, width), channels, lambda photo: as_photo(transform(photo)), how)
+
+    names = network.pretrained_cfg.get("label_names")
+    if isinstance(names, dict):
+        names = [names.get(str(index), str(index)) for index in range(network.num_classes)]
+    if not names and (subset := infer_imagenet_subset(network)):
+        names = ImageNetInfo(subset).label_descriptions()
+    return Parts(network, preprocessing, _readable(names), list(config["mean"]), list(config["std"]))
+
+
+def from_hugging_face(name: str) -> Parts:
+    _require("transformers", "hf")
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config._attn_implementation = None  # A configuration may name a kernel on the hub here, which is remote code.
+    network, loading = transformers.AutoModelForImageClassification.from_pretrained(
+        name, config=config, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+    )
+    if untrained := [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]:
+        raise InputError(f"hf:{name} has no weights for {min(untrained)}: choose a model trained to classify images.")
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+    def fit(photo: Image.Image) -> Image.Image:
+        return as_photo(processor(photo, do_rescale=False, do_normalize=False)["pixel_values"][0])
+
+    channels = getattr(config, "num_channels", 3)
+    fitted = fit(Image.new("L" if channels == 1 else "RGB", (640, 480)))
+    how = f"{type(processor).__name__} to {fitted.height}×{fitted.width}"
+    names = [config.id2label[index] for index in range(config.num_labels)]
+    return Parts(
+        network,
+        Preprocessing((fitted.height, fitted.width), channels, fit, how),
+        None if names[0] == "LABEL_0" else _readable(names),
+        *_normalisation_of(processor, fitted),
+    )
+
+
+def _normalisation_of(processor: Any, fitted: Image.Image) -> tuple[list[float], list[float]]:
+    """Measured on black and white, since processors rescale, shift and normalise in many ways."""
+    black, white = (
+        torch.as_tensor(processor(Image.new(fitted.mode, fitted.size, shade))["pixel_values"][0]).double()
+        for shade in ("black", "white")
+    )
+    row, column = fitted.height // 2, fitted.width // 2
+    std = 1 / (white - black)[:, row, column]
+    return (-black[:, row, column] * std).round(decimals=6).tolist(), std.round(decimals=6).tolist()
+
+
+def from_torchvision(name: str) -> Parts:
+    from torchvision import models, transforms
+
+    architecture, _, version = name.partition(".")
+    if architecture.lower() not in models.list_models(models):
+        raise InputError(f"torchvision has no classifier {architecture!r}: use a name such as torchvision:resnet50.")
+    weights = models.get_model_weights(architecture)[version.upper() or "DEFAULT"]
+    preset = weights.transforms()
+    side = preset.crop_size[0]
+    fit = transforms.Compose([transforms.Resize(preset.resize_size, preset.interpolation), transforms.CenterCrop(side)])
+    how = f"{preset.interpolation.value} resize to {preset.resize_size[0]} and centre crop to {side}×{side}"
+    network = models.get_model(architecture, weights=weights)
+    return Parts(network, Preprocessing((side, side), 3, fit, how), weights.meta["categories"], preset.mean, preset.std)
+
+
+def from_robustbench(name: str) -> Parts:
+    """NAME, DATASET/NAME or DATASET/THREAT/NAME. RobustBench's models normalise for themselves."""
+    _require("robustbench", "robustbench")
+    from robustbench.data import get_preprocessing
+    from robustbench.model_zoo import model_dicts
+    from robustbench.utils import load_model
+
+    *scope, entry = name.split("/")
+    places = [
+        (dataset, threat)
+        for dataset, threats in model_dicts.items()
+        for threat, entries in threats.items()
+        if entry in entries and {word.lower() for word in scope} <= {dataset.value, threat.value.lower()}
+    ]
+    if not places:
+        raise InputError(f"RobustBench has no model {name!r}: use a name such as cifar10/Linf/Wong2020Fast.")
+    dataset, threat = places[0]
+    # ./models is where RobustBench itself keeps weights.
+    cache = Path("models") if Path("models", dataset.value).is_dir() else Path(torch.hub.get_dir(), "robustbench")
+    network = load_model(entry, model_dir=cache, dataset=dataset, threat_model=threat)
+    if dataset.value != "imagenet":
+        return Parts(network, Preprocessing.cropping((32, 32), 3), _CIFAR10 if dataset.value == "cifar10" else None)
+    transform = get_preprocessing(dataset, threat, entry, None)
+    height, width = transform(Image.new("RGB", (640, 480))).shape[1:]
+    how = f"RobustBench's resize and crop to {height}×{width}"
+    fit = Preprocessing((height, width), 3, lambda photo: as_photo((255 * transform(photo)).round()), how)
+    return Parts(network, fit, list(imagenet().values()))
+
+
+def _readable(names: Any) -> list[str] | None:
+    if names and len(names) == IMAGENET_CLASSES and is_wordnet_id(names[0]):
+        return [imagenet().get(name, name) for name in names]
+    return list(names) if names else None
+
+
+def _require(package: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"This model needs the {package} package: pip install 'pinprick[{extra}]'.")
+
+
+ZOOS: dict[str, Callable[[str], Parts]] = {
+    "timm": from_timm,
+    "hf": from_hugging_face,
+    "torchvision": from_torchvision,
+    "robustbench": from_robustbench,
+}
