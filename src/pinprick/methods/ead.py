@@ -12,8 +12,7 @@ from torch import Tensor
 
 from pinprick.core.loop import repeat
 from pinprick.core.method import Method, Support, setting
-from pinprick.core.problem import _HEADROOM as HEADROOM
-from pinprick.core.problem import Problem
+from pinprick.core.problem import HEADROOM, Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.ops.losses import clean_gradient
