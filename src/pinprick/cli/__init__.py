@@ -16,8 +16,8 @@ app = typer.Typer(
     help=pinprick.__doc__,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in ("demo", "attack", "verify", "report", "explain", "detect", "harden", "methods"):
     if find_spec(f"pinprick.cli.{_name}"):
@@ -29,7 +29,7 @@ def _start(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     if version or context.invoked_subcommand is None:
-        typer.echo(f"pinprick {pinprick.__version__}" if version else context.get_help(), err=not version)
+        typer.echo(f"pinprick {pinprick.__version__}" if version else context.get_help())
         raise typer.Exit(0 if version else 2)
 
 

@@ -14,7 +14,7 @@ def option(name: str, metavar: str, text: str) -> Any:
 
 Data = Annotated[
     list[str],
-    typer.Argument(metavar="DATA...", help="Image files, globs, class folders, or .npz, .npy or .parquet files."),
+    typer.Argument(metavar="DATA", help="Image files, globs, class folders, or .npz, .npy or .parquet files."),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
 Model = Annotated[

@@ -1,5 +1,6 @@
 """Images of any number of channels as PNG files. Beyond four, the channels lie one under another in grey."""
 
+import hashlib
 import io
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from PIL import Image
 from pinprick.errors import InputError
 from pinprick.sources.preprocessing import MODES, Pixels, as_photo, as_pixels
 from pinprick.sources.words import one_line
+
+
+def digest(pixels: Pixels) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()
 
 
 def encode(pixels: Pixels) -> bytes:

@@ -27,6 +27,7 @@ from pinprick.sources.preprocessing import Content, Pixels, Preprocessing, Unrea
 from pinprick.sources.samples import Naming, Sample, Source
 
 THREADS = min(8, os.cpu_count() or 1)
+OTHER_SHAPE = "its shape is"
 _FIRST_LOOK = 4
 
 
@@ -66,11 +67,11 @@ class Feed:
     def everything(self) -> Batch:
         return next(self.batches(self.count))
 
-    def spread(self, most: int, size: int) -> Iterator[Batch]:
+    def spread(self, most: int) -> Batch:
         """Up to `most` images from all over the data, which may be sorted by class."""
         wanted = set(np.random.default_rng(0).choice(self.count, min(most, self.count), replace=False).tolist())
         chosen = (numbered for numbered in enumerate(_stream(self.sources, self.count)) if numbered[0] in wanted)
-        return self._decoded(iter(lambda: list(islice(chosen, size)), []))
+        return next(self._decoded([list(chosen)]))
 
     def _decoded(self, groups: Iterable[list[tuple[int, Sample]]]) -> Iterator[Batch]:
         with ThreadPoolExecutor(THREADS) as pool:
@@ -102,9 +103,6 @@ class Feed:
         stacked = torch.from_numpy(np.stack(images) if images else np.zeros((0, *self.shape), np.uint8))
         labels = None if self.labels is None else torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
         return Batch(jobs[0][0], indices, names, stacked, labels, skipped)
-
-
-OTHER_SHAPE = "its shape is"
 
 
 def open_feed(data: Any, model: LoadedModel, labels: Any = None, limit: int | None = None, classes: Any = None) -> Feed:

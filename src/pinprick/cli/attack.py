@@ -1,0 +1,101 @@
+"""`pinprick attack`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pinprick.cli import options
+from pinprick.cli.options import option
+from pinprick.cli.terminal import say
+from pinprick.errors import InputError
+
+if TYPE_CHECKING:
+    from pinprick.runs.stored import Run
+
+Methods = Annotated[
+    list[str] | None, option("--method", "NAME", "From `pinprick methods`; repeat for several. Default: auto.")
+]
+Settings = Annotated[
+    list[str] | None, option("--set", "KEY=VALUE", "A method's setting; METHOD.KEY=VALUE for one of several.")
+]
+Mask = Annotated[
+    Path | None, option("--mask", "FILE", "A picture or .npy file, white or true where images may change.")
+]
+Form = Annotated[
+    str | None, option("--form", "F", "Search the model as plain, fused, bf16 or fp16. Default: the quickest.")
+]
+FailUnder = Annotated[
+    str | None, option("--fail-under", "ACCURACY", "Exit with 1 if accuracy within --budget is lower, as in 0.6.")
+]
+Exhaustive = Annotated[
+    bool, typer.Option("--exhaustive", help="Also try every single element, or every pixel's corner colours.")
+]
+AllowChance = Annotated[bool, typer.Option("--allow-chance", help="Go on even if clean accuracy is near chance.")]
+
+
+def attack(
+    data: options.Data,
+    model: options.Model,
+    out: options.Out,
+    method: Methods = None,
+    structure: options.Structure = None,
+    target: options.Target = None,
+    max_change: options.MaxChange = None,
+    budget: options.Budget = None,
+    mask: Mask = None,
+    steps: options.Steps = None,
+    settings: Settings = None,
+    exhaustive: Exhaustive = False,
+    fail_under: FailUnder = None,
+    limit: options.Limit = None,
+    labels: options.Labels = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    allow_chance: AllowChance = False,
+    batch_size: options.BatchSize = None,
+    device: options.Device = None,
+    form: Form = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Find the smallest change that fools a model on each image, and write a run."""
+    least, reach = _least_accuracy(fail_under, budget), options.fraction(max_change, "--max-change")
+
+    from pinprick.cli.results import show_results
+    from pinprick.runs.evaluation import evaluate
+    from pinprick.runs.plan import labelled_methods
+    from pinprick.runs.runner import place_in_team
+    from pinprick.runs.settings import with_settings
+
+    names = [name for given in method or ["auto"] for name in given.split(",")]
+    methods = with_settings(list(labelled_methods(names, steps).values()), settings or [])
+    run = evaluate(
+        model, data, out, methods, structure and structure.lower(), target, reach, budget, mask, None, batch_size, seed,
+        labels=labels, classes=classes, limit=limit, mean=mean, std=std, size=size, device=device, form=form,
+        exhaustive=exhaustive, allow_chance=allow_chance,
+    )  # fmt: skip
+    # Under torchrun one process speaks for all. It alone fails a gate, or torchrun would stop it in mid-sentence.
+    if place_in_team()[0] == 0:
+        show_results(run)
+        if least is not None:
+            _gate(run, least)
+
+
+def _least_accuracy(text: str | None, budget: int | None) -> float | None:
+    least = options.fraction(text, "--fail-under")
+    if least is not None and budget is None:
+        raise InputError("--fail-under needs --budget K: it judges the accuracy with at most K pixels changed.")
+    if least is not None and not 0 <= least <= 1:
+        raise InputError(f"--fail-under is {text}: give an accuracy from 0 to 1, as in 0.6, or write 60%.")
+    return least
+
+
+def _gate(run: "Run", least: float) -> None:
+    point = run.summary["best"]["accuracy"][-1]
+    passed = point["accuracy"] >= least - 1e-12
+    verdict = "Passed: {:.2%} is at least {:.2%}" if passed else "Failed: {:.2%} is under {:.2%}"
+    say(f"{verdict.format(point['accuracy'], least)} at a budget of {point['budget']}.")
+    if not passed:
+        raise typer.Exit(1)

@@ -1,0 +1,143 @@
+"""Carrying out a plan into a RUN folder, alone or beside other processes."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from pinprick.errors import InputError
+from pinprick.exhaustive_search import describe_cost
+from pinprick.preparation import batch_size_for
+from pinprick.runs import trust
+from pinprick.runs.manifest import new_manifest
+from pinprick.runs.plan import Plan
+from pinprick.runs.progress import progress_bar, tell
+from pinprick.runs.store import Store
+from pinprick.runs.stored import REPORT, RESULTS, Run, read_manifest, read_run
+from pinprick.runs.summary import counted
+from pinprick.runs.worker import Worker
+from pinprick.sources.chance import check_accuracy
+from pinprick.sources.feed import Feed
+from pinprick.sources.models import LoadedModel
+
+_CONTINUES = "Finished batches are kept, and the same command continues the run."
+
+
+def place_in_team() -> tuple[int, int]:
+    """This process's rank and the number of processes, as torchrun sets them."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def carry_out(
+    plan: Plan,
+    model: LoadedModel,
+    feed: Feed,
+    out: str | Path,
+    batch_size: int | None = None,
+    form: str | None = None,
+    allow_chance: bool = False,
+) -> Run:
+    """Begin or continue the run, and return it once it is complete and has its report."""
+    from pinprick.report import write_report
+
+    store, worker = Store(Path(out).expanduser()), Worker(plan, model, feed.classes.count, batch_size, form)
+    if not store.begun:
+        check_accuracy(feed, model, allow_chance)
+    fitting = batch_size or batch_size_for(model.device, torch.Size(feed.shape))
+    manifest = new_manifest(plan, model, feed, min(int(fitting), math.ceil(len(feed) / place_in_team()[1])))
+    store.open(manifest, plan.mask_picture)
+    trust.remember(model.spec)
+    try:
+        store.publish()
+        _finish(store, worker, feed)
+        store.publish()
+        with store.lock():
+            if not (store.folder / REPORT).exists() or _older_than_results(store.folder):
+                write_report([store.folder])
+    except InputError:
+        store.withdraw()
+        raise
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            store.publish()
+        tell(f"Interrupted. {_CONTINUES}")
+        raise
+    except OSError as error:
+        error.add_note(f"({_CONTINUES})")
+        raise
+    return read_run(store.folder)
+
+
+def _older_than_results(folder: Path) -> bool:
+    return (folder / REPORT).stat().st_mtime_ns < (folder / RESULTS).stat().st_mtime_ns
+
+
+def _finish(store: Store, worker: Worker, feed: Feed) -> None:
+    (rank, team), stored, pending = place_in_team(), read_manifest(store.folder), store.pending()
+    size, plan, model = stored["batch"], worker.plan, worker.model
+    left = sum(min(size, len(feed) - start) for start in pending)
+    if worker.attacker.form is None and stored["device"] == model.device.type:
+        worker.attacker.form = stored["form"]
+    if rank == 0 and left < len(feed):
+        tell(f"{store.folder} already holds {len(feed) - left:,} of {counted(len(feed), 'image')}.")
+    if not pending:
+        return
+    if rank == 0 and plan.exhaustive:
+        sample, limits = feed.spread(8).images.to(model.device), (plan.max_change, plan.mask)
+        tell(describe_cost(model.network, sample, plan.exhaustive_structure, *limits, worker.attacker.batch_size, left))
+
+    title = f"Attacking {counted(left, 'image')} on {model.device.type}"
+    with progress_bar(title, left, shown=rank == 0) as show:
+        done = 0.0
+
+        def advance(images: float, finished: bool) -> None:
+            nonlocal done
+            show(min(team * (done + images), left))
+            done += images * finished
+
+        # First this process's own share, then what the others have not reached, then what they hold: they may die.
+        _sweep(store, worker, feed, size, {start for start in pending if start // size % team == rank}, False, advance)
+        for wait in (False, True):
+            _sweep(store, worker, feed, size, set(store.pending()), wait, advance)
+
+
+def _sweep(
+    store: Store,
+    worker: Worker,
+    feed: Feed,
+    size: int,
+    starts: set[int],
+    wait: bool,
+    advance: Callable[[float, bool], None],
+) -> None:
+    if not starts:
+        return
+    with ThreadPoolExecutor(1) as writer:
+        writing: Future[None] | None = None
+        for batch in feed.batches(size, starts):
+            if (lock := store.claim(batch.start, wait)) is None:
+                continue
+            count = len(batch.indices) + len(batch.skipped)
+
+            def progress(share: float, count: int = count, writing: Future[None] | None = writing) -> None:
+                if writing is not None and writing.done():
+                    writing.result()  # A full disk stops the run now, not after another batch.
+                advance(share * count, False)
+
+            try:
+                for skipped in batch.skipped:
+                    tell(f"Skipped {skipped['image']}: {skipped['reason']}.")
+                part = worker.work(batch, progress)
+                if writing is not None:
+                    writing.result()
+            except BaseException:
+                lock.release()
+                raise
+            writing = writer.submit(store.commit, part, lock)
+            advance(count, True)
+        if writing is not None:
+            writing.result()

@@ -1,0 +1,92 @@
+"""Checking every claim of a run against its saved images and the model."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from pinprick.attacker import Attacker
+from pinprick.core.limits import from_bytes
+from pinprick.core.sizes import measure
+from pinprick.errors import InputError
+from pinprick.preparation import batch_size_for
+from pinprick.runs import claims
+from pinprick.runs.files import existing, read_json
+from pinprick.runs.manifest import described_model, model_differences
+from pinprick.runs.png import digest
+from pinprick.runs.records import SIZES, Record, seal
+from pinprick.runs.stored import MANIFEST, MASK, RESULTS, SUMMARY, Run
+from pinprick.sources.feed import THREADS
+from pinprick.sources.models import LoadedModel
+from pinprick.sources.preprocessing import Pixels
+
+
+def faults_of(run: Run, model: LoadedModel, progress: Callable[[float], None] = lambda rows: None) -> Iterator[str]:
+    """Each claim that does not hold, as a sentence."""
+    for difference in model_differences(run.manifest["model"], described_model(model, run.shape)):
+        yield f"{model.name} differs from the run in {difference}."
+    try:
+        mask = None if run.settings["mask"] is None else run.image(MASK)
+        if mask is not None and digest(mask) != run.settings["mask"]:
+            yield f"{MASK} was altered."
+        yield from _row_faults(run, model, mask, progress)
+        yield from _ledger_faults(run)
+    except InputError as error:
+        yield str(error)
+
+
+def _ledger_faults(run: Run) -> Iterator[str]:
+    if not run.complete:
+        yield "The run is unfinished: give its command again to continue it."
+        return
+    counts = Counter((record.index, record.method) for record in run.records)
+    seen = {index for index, _ in counts}
+    everything = len(seen | {skipped["index"] for skipped in run.skipped})
+    if set(counts.values()) - {1} or len(counts) != len(seen) * len(run.methods):
+        yield f"{RESULTS} does not have exactly one row for each image and method."
+    elif everything != run.manifest["data"]["images"]:
+        yield f"{RESULTS} accounts for {everything:,} of {run.manifest['data']['images']:,} images."
+    stored = read_json(existing(run.folder, SUMMARY))
+    # Warnings are prose about the figures, and a later release may word them otherwise.
+    if where := _first_difference(stored, {key: part for key, part in run.summary.items() if key != "warnings"}):
+        yield f"{SUMMARY} does not follow from {RESULTS} at {where.strip('.')}."
+    if seal(run.manifest, run.records) != run.manifest.get("seal"):
+        yield f"{RESULTS} or {MANIFEST} was altered after the run ended."
+
+
+def _first_difference(stored: Any, true: Any) -> str:
+    if isinstance(true, list) and isinstance(stored, list) and len(true) == len(stored):
+        stored, true = dict(enumerate(stored)), dict(enumerate(true))
+    if isinstance(true, dict) and isinstance(stored, dict):
+        return next((f".{key}{at}" for key in true if (at := _first_difference(stored.get(key), true[key]))), "")
+    both_real = isinstance(true, float) and isinstance(stored, float)
+    return "" if (math.isclose(stored, true) if both_real else stored == true) else "."
+
+
+def _row_faults(run: Run, model: LoadedModel, mask: Pixels | None, progress: Callable[[float], None]) -> Iterator[str]:
+    def read(record: Record) -> Pixels | str:
+        try:
+            return np.stack([run.image(record.original), run.image(record.adversarial)])
+        except InputError as error:
+            return str(error).removesuffix(".")
+
+    attacker, batch = Attacker(model.network), batch_size_for(model.device, torch.Size(run.shape))
+    with ThreadPoolExecutor(THREADS) as pool:
+        for start in range(0, len(run.records), batch):
+            records = run.records[start : start + batch]
+            rows = list(zip(records, pool.map(read, records), strict=True))
+            found = [(record, pair) for record, pair in rows if isinstance(pair, str)]
+            if readable := [(record, pair) for record, pair in rows if not isinstance(pair, str)]:
+                images = torch.from_numpy(np.stack([pair for _, pair in readable]))
+                sizes = measure(from_bytes(images[:, 0]), from_bytes(images[:, 1]))
+                logits = attacker.logits(images.flatten(0, 1).to(model.device)).cpu().unflatten(0, (-1, 2))
+                for at, (record, pair) in enumerate(readable):
+                    measured = {size: getattr(sizes, size)[at].item() for size in SIZES}
+                    found += [(record, fault) for fault in claims.image_faults(run, record, pair, mask, measured)]
+                    found += [(record, fault) for fault in claims.answer_faults(run, record, *logits[at])]
+            yield from (f"{record.image} ({record.method}): {fault}." for record, fault in found)
+            progress(start + len(records))

@@ -1,0 +1,48 @@
+"""A mask file: white, or true, where an image may change."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pinprick.arguments import as_mask
+from pinprick.errors import InputError
+from pinprick.sources.arrays import channels_first, read_array
+from pinprick.sources.feed import Feed
+from pinprick.sources.preprocessing import UnreadableError, as_photo, open_photo
+
+
+def mask_for(feed: Feed, mask: Any) -> Tensor:
+    """(C, H, W), the same for every image, from a picture, an .npy file or an array."""
+    if isinstance(mask, str | Path):
+        mask = _read(Path(mask), feed)
+    allowed = as_mask(mask, torch.empty(1, *feed.shape))[0].contiguous()
+    if not allowed.any():
+        raise InputError("The mask allows no change, so any model would look robust: make it white where one may be.")
+    return allowed
+
+
+def _read(path: Path, feed: Feed) -> Any:
+    if not path.is_file():
+        raise InputError(f"--mask names {path}, which is not a file.")
+    if path.suffix.lower() == ".npy":
+        values = read_array(path)
+        if values.dtype.kind in "iu" and np.isin(values, (0, 255)).all():
+            values = values > 0
+        return channels_first(values) if values.ndim == 3 and values.shape[1:] != feed.shape[1:] else values
+    try:
+        picture = open_photo(path)
+        shade = np.asarray(picture if picture.mode.startswith(("I", "F")) else picture.convert("RGBA"), np.float32)
+        if shade.ndim == 3:
+            shade = shade[..., :3].max(2) * shade[..., 3]
+        # Half of the brightest value, since masks come as 0 and 1 as well as 0 and 255.
+        white = as_photo(255 * (shade > shade.max() / 2)[None])
+        allowed = feed.preprocessing.apply(white, feed.preprocessing.channels or 1)[0] > 127
+    except UnreadableError as error:
+        raise InputError(f"--mask {path} cannot be used: {error}.") from None
+    if allowed.shape != feed.shape[1:]:
+        height, width = feed.shape[1:]
+        raise InputError(f"--mask is {picture.width}×{picture.height} and the images {width}×{height}: make it match.")
+    return allowed
