@@ -90,7 +90,7 @@ class CwL0(Method):
         falling = loss < 0.999 * state.least_loss
         waited = (state.waited + 1) * ~falling
         # Deviation: a round also fails once its loss has stopped falling, which saves most of the steps.
-        patience = math.inf if self.patience is None else math.ceil(self.patience / haste)
+        patience = math.inf if self.patience is None else max(self.patience / haste, min(self.patience, 3))
         failed = (waited >= patience) | (state.adam.count % math.ceil(self.iterations / haste) == 0)
         state.weight = state.weight * torch.where(failed & ~fooled & running, 2 * haste**0.25, 1)
         state.least_loss = torch.where(falling, loss, state.least_loss).masked_fill(failed | fooled, math.inf)

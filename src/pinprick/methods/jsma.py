@@ -19,13 +19,15 @@ from pinprick.core.rows import Rows
 from pinprick.core.structure import Structure
 from pinprick.ops.pair_search import best_pair
 
-_SIGNS = {"increase": (1,), "decrease": (-1,), "both": (1, -1)}
+# The attempts of each direction, and for each attempt the signs that a move may have.
+_ATTEMPTS = {"either": [(1,), (-1,)], "increase": [(1,)], "decrease": [(-1,)], "both": [(1, -1)]}
 _WIDTHS = (64, 512, 4096)  # Of the pair search's shortlist. An image moves to the next when one proves too narrow.
 _CIFAR_ALLOWANCE = 308  # The elements that the published share allows at 3×32×32.
 
 
 @dataclass
 class _State(Rows):
+    signs: tuple[int, ...]
     most: int  # Elements that may change.
     width: int
     delta: Tensor
@@ -40,7 +42,9 @@ class Jsma(Method):
     supports: ClassVar[Support] = Support((Structure.ELEMENT,))
     usual_steps: ClassVar[int] = 60
 
-    direction: Literal["both", "increase", "decrease"] = setting("both", "Which way an element may move.")
+    direction: Literal["either", "increase", "decrease", "both"] = setting(
+        "either", "Which way elements move; 'either' starts again downwards where upwards fails, 'both' mixes the two."
+    )
     pairs: bool = setting(True, "Move the best pair in each step; False moves the best single element.")
     step_size: float = setting(1.0, "θ, how far a chosen element moves.", least=1 / LEVELS, most=1)
     share: float | None = setting(
@@ -51,10 +55,14 @@ class Jsma(Method):
     )
 
     def run(self, problem: Problem) -> None:
-        most = self._allowance(problem)
-        steps = self.steps or 2 * (most * math.ceil(1 / self.step_size) + len(_WIDTHS))
-        none = problem.each(False)
-        state = _State(most, 0, torch.zeros_like(problem.images), stuck=none, crowded=none)
+        for signs in _ATTEMPTS[self.direction]:
+            self._attempt(problem, signs)
+
+    def _attempt(self, problem: Problem, signs: tuple[int, ...]) -> None:
+        most, none = self._allowance(problem), problem.each(False)
+        # With no limit on the steps, an attempt ends when it is stuck: no element can move more than 255 times.
+        steps = self.steps or 4 * most * LEVELS
+        state = _State(signs, most, 0, torch.zeros_like(problem.images), stuck=none, crowded=none)
         for width in _WIDTHS:
             left = (steps - problem.ledger.backwards) // 2
             state = repeat(self._step, problem, replace(state, width=width, crowded=none), left, _finished)
@@ -80,10 +88,10 @@ class Jsma(Method):
         rise, fall = pull(raised, last=False).flatten(1), pull(-lowered).flatten(1)
 
         # A move is an element and a sign: the columns hold all elements once for each sign.
-        signs, delta = _SIGNS[self.direction], state.delta.flatten(1)
-        p, q = (torch.cat([sign * values for sign in signs], 1) for values in (rise, fall))
+        signs, delta = state.signs, state.delta.flatten(1)
         spare = state.most - (delta != 0).sum(1, keepdim=True)
-        available = torch.cat([self._available(problem, delta, sign, spare > 0) for sign in signs], 1)
+        available = torch.cat([_available(problem, delta, sign, spare > 0) for sign in signs], 1)
+        p, q = (torch.cat([sign * values for sign in signs], 1) for values in (rise, fall))
         lead = torch.where(available, p + q / lowered.sum(1, keepdim=True), 0)
         moves, made, sure = self._choose(p, q, lead, available, spare[:, 0] > 1, state.width)
 
@@ -92,11 +100,6 @@ class Jsma(Method):
         made = made & ~(problem.found | state.crowded)[:, None]
         amounts = torch.where(moves < delta.shape[1], signs[0], signs[-1]) * made * self.step_size
         state.delta = problem.rounded(delta.scatter_add(1, moves % delta.shape[1], amounts).view_as(state.delta))
-
-    def _available(self, problem: Problem, delta: Tensor, sign: int, may_add: Tensor) -> Tensor:
-        """Elements that have room to move this way, and have not moved the other way."""
-        room = sign * ((problem.high if sign > 0 else problem.low).flatten(1) - delta)
-        return (room > 0.01 * problem.limits.max_change) & torch.where(delta == 0, may_add, sign * delta > 0)
 
     def _choose(
         self, p: Tensor, q: Tensor, lead: Tensor, available: Tensor, two_fit: Tensor, width: int
@@ -113,6 +116,12 @@ class Jsma(Method):
         pair, admissible, exact = best_pair(p, q, available, width)
         paired = admissible & two_fit
         return torch.where(paired[:, None], pair, single[:, None]), torch.stack([paired | useful, paired], 1), exact
+
+
+def _available(problem: Problem, delta: Tensor, sign: int, may_add: Tensor) -> Tensor:
+    """The elements that have room to move this way, and have not moved the other way."""
+    room = sign * ((problem.high if sign > 0 else problem.low).flatten(1) - delta)
+    return (room > 0.01 * problem.limits.max_change) & torch.where(delta == 0, may_add, sign * delta > 0)
 
 
 def _finished(problem: Problem, state: _State) -> Tensor:

@@ -19,7 +19,7 @@ from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.ops.scaling import unit_length
 
-_STEPS_PER_RIVAL = 16  # With fewer steps than this for each, DeepFool looks at fewer rival classes.
+_STEPS_PER_RIVAL = 24  # With fewer steps than this for each, DeepFool looks at fewer rival classes.
 
 
 @dataclass
@@ -59,6 +59,7 @@ class SparseFool(Method):
 
     rounds: int = setting(20, "Planes to cross, at most.", least=1)
     stretch: float = setting(3.0, "λ: the plane is put this many times as far away as the boundary.", least=1)
+    planes: int = setting(3, "Evenly spaced planes up to that one are each tested; 1 is published.", least=1)
     overshoot: float = setting(0.02, "By this share a change is enlarged before it is tested.")
     rivals: int = setting(9, "The wrong classes that DeepFool considers; each costs a backward pass a step.", least=1)
     deepfool_steps: int = setting(50, "DeepFool's steps in a round, at most.", least=1)
@@ -115,9 +116,11 @@ class SparseFool(Method):
     def _cross(self, problem: Problem, state: _State) -> None:
         logits, pull = problem.linearise(problem.clip(state.delta + state.walk))
         normal = unit_length(pull(_difference(problem, logits, state.nearest)) * problem.movable)
-        distance = self.stretch * (normal * state.walk).sum((1, 2, 3)).clamp(min=0) + 1e-3
-        delta = cross_plane(problem, state.delta, normal, distance)
-        problem.attempt((1 + self.overshoot) * delta)
+        to_boundary = (normal * state.walk).sum((1, 2, 3)).clamp(min=0)
+        # Deviation: nearer planes are tested on the way, as the far one overshoots where the boundary is flat.
+        for plane in range(1, self.planes + 1):
+            delta = cross_plane(problem, state.delta, normal, plane / self.planes * self.stretch * to_boundary + 1e-3)
+            problem.attempt((1 + self.overshoot) * delta)
         state.moved = (delta != state.delta).flatten(1).any(1)
         state.delta, state.walk, state.crossed = delta, torch.zeros_like(delta), problem.each(False)
 

@@ -1,0 +1,121 @@
+import pytest
+import torch
+from helpers import assert_true_result, linear_case
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pinprick
+
+
+def by_the_book(model, image, target, signs, pairs):
+    """JSMA for one image, with the whole Jacobian and the table of all pairs. None if nothing is salient."""
+    values = image.flatten().clone()
+
+    def logits(values):
+        return model(values.view(1, *image.shape))[0]
+
+    signs, elements = torch.tensor(signs).repeat_interleave(len(values)), torch.arange(len(values)).repeat(len(signs))
+    while logits(values).argmax() != target:
+        jacobian = torch.autograd.functional.jacobian(logits, values)[:, elements] * signs
+        p, q = jacobian[target], jacobian[target] - jacobian.sum(0)
+        free = (values == image.flatten())[elements] & torch.where(
+            signs > 0, values[elements] < 0.99, values[elements] > 0.01
+        )
+        if pairs:
+            p, q, free = p[:, None] + p, q[:, None] + q, free[:, None] & free & (elements[:, None] != elements)
+        saliency = p.clamp(min=0) * q.clamp(min=0) * free
+        if saliency.max() == 0:
+            return None
+        for move in torch.unravel_index(saliency.argmax(), saliency.shape):
+            values[elements[move]] = float(signs[move] > 0)
+    return values.view_as(image)
+
+
+def assert_by_the_book(model, images, labels, direction, signs, pairs=True):
+    result = pinprick.attack(model, images, labels, pinprick.Jsma(direction=direction, pairs=pairs), target="best")
+    expected = [by_the_book(model, *case, signs, pairs) for case in zip(images, result.targets, strict=True)]
+    same = [
+        torch.equal(ours, truth) for ours, truth in zip(result.adversarial, expected, strict=True) if truth is not None
+    ]
+    assert len(same) >= len(images) / 2
+    assert all(same)
+
+
+@pytest.mark.parametrize("pairs", [True, False])
+@pytest.mark.parametrize(("direction", "signs"), [("increase", [1]), ("decrease", [-1]), ("both", [1, -1])])
+def test_it_makes_the_same_image_as_the_full_jacobian_does(direction, signs, pairs):
+    assert_by_the_book(*linear_case(8, classes=5), direction, signs, pairs)
+
+
+def test_it_does_so_on_a_network_too(net, batch):
+    assert_by_the_book(net, batch[0][:3], batch[1][:3], "increase", [1])
+
+
+def test_it_widens_its_shortlist_when_every_element_is_on_the_front():
+    p = torch.linspace(-1, 3, 300)  # q falls as p rises, and the best pair takes one element from each end.
+    q = 0.5 - p + 0.2 * (p - 0.9) ** 2 * (p < 0.9)
+    layer = nn.Linear(300, 2).requires_grad_(False)
+    layer.weight.copy_(torch.stack([-q, p]))
+    layer.bias.copy_(torch.tensor([3.0, 0]))
+    model = nn.Sequential(nn.Flatten(), layer)
+    assert_by_the_book(model, torch.zeros(1, 3, 10, 10), torch.tensor([0]), "increase", [1])
+
+
+def test_by_default_a_white_image_is_attacked_downwards():
+    model, images, _ = linear_case(1)
+    white = torch.ones_like(images)
+    upwards = pinprick.attack(model, white, method=pinprick.Jsma(direction="increase"))
+    assert (upwards.status, upwards.backwards.tolist()) == (["failure"], [2])
+    assert pinprick.attack(model, white, method="jsma").status == ["success"]
+
+
+@pytest.mark.parametrize("target", [None, "best"])
+def test_a_constant_logit_leaves_nothing_salient_and_is_no_defence(target):
+    model, images, _ = linear_case(8, classes=2)
+    model[1].weight.data[0], model[1].bias.data[0] = 0, 0
+    assert pinprick.attack(model, images, method="jsma", target=target).success.all()
+
+
+def test_an_odd_budget_is_used_to_its_last_element():
+    model, images, labels = linear_case(16)
+    result = pinprick.attack(model, images, labels, "jsma", budget=1)
+    assert result.success.sum() >= 4
+    assert (result.elements[result.success] == 1).all()
+
+
+def test_share_limits_the_elements_and_a_short_step_returns_to_them(net, batch):
+    free = pinprick.attack(net, *batch, pinprick.Jsma(step_size=0.1))
+    assert free.success.all()
+    assert (free.linf > 0.15).all()
+    assert_true_result(net, *batch, free)
+    limited = pinprick.attack(net, *batch, pinprick.Jsma(step_size=0.1, share=0.02))
+    assert limited.success.any()
+    assert limited.elements.max() <= 9 < free.elements.max()
+
+
+def test_the_move_of_the_last_step_is_tested():
+    model, images, labels = linear_case(16)
+    whole, cut = (pinprick.attack(model, images, labels, "jsma", steps=steps) for steps in (None, 2))
+    assert cut.success.any()
+    assert torch.equal(cut.success, whole.elements == 2)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        self.elements = max(self.elements, output.numel() if isinstance(output, torch.Tensor) else 0)
+        return output
+
+
+def test_a_thousand_classes_at_224_take_two_backward_passes_a_step_and_no_large_table():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 1, 16, 16), nn.Flatten(), nn.Linear(196, 1000))
+        image = torch.randint(256, (1, 3, 224, 224)) / 255
+    with LargestTensor() as largest:
+        result = pinprick.attack(model, image, method="jsma", target="best", form="plain", steps=40)
+    assert result.success.all()
+    assert result.backwards == 2 * result.forwards
+    assert largest.elements <= 2 * image.numel()

@@ -1,0 +1,142 @@
+"""σ-zero, SparseFool, C&W ℓ0 and GreedyFool against known optima, and what they share with EAD and JSMA."""
+
+import math
+
+import pytest
+import torch
+from helpers import assert_true_result, linear_case, linear_optimum
+
+import pinprick
+from pinprick.core.problem import Problem
+
+NAMES = ["sigma-zero", "ead", "jsma", "sparsefool", "cw-l0", "greedyfool"]
+
+
+def hard_linear_case():
+    """Two classes, far enough apart that several pixels are needed."""
+    model, images, _ = linear_case(8, (3, 8, 8), classes=2)
+    model[1].bias.data[0] += 40
+    return model, images, model(images).argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("method", "structure", "max_change", "excess"),
+    [
+        (pinprick.SigmaZero(steps=300), "element", 1.0, 1.1),
+        (pinprick.SigmaZero(steps=300), "element", 0.4, 1.15),
+        (pinprick.SparseFool(stretch=1), "element", 0.4, 1.25),
+        (pinprick.CwL0(steps=500), "pixel", 1.0, 1.15),
+        (pinprick.CwL0(steps=500), "element", 0.4, 1.15),
+        (pinprick.CwL0(steps=500, ranking="authors"), "pixel", 1.0, 2.0),
+        (pinprick.GreedyFool(), "pixel", 1.0, 1.4),
+        (pinprick.GreedyFool(), "element", 0.4, 1.4),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_near_a_linear_models_optimum(method, structure, max_change, excess):
+    model, images, labels = hard_linear_case()
+    result = pinprick.attack(model, images, labels, method, structure, max_change=max_change)
+    sizes = result.elements if structure == "element" else result.pixels
+    optimum = linear_optimum(model, images, labels, structure, max_change)
+    assert (sizes >= optimum).all()
+    assert sizes.sum() <= excess * optimum.sum()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_fifty_steps_succeed_whatever_the_size_of_the_logits(net, batch, name):
+    small, large = (
+        pinprick.attack(lambda images, scale=scale: net(images) * scale, *batch, name, steps=50)
+        for scale in (2.0**-12, 2.0**12)
+    )
+    assert small.success.all()
+    assert small.backwards.max() <= 50
+    assert torch.equal(small.adversarial, large.adversarial)
+    assert_true_result(net, *batch, small)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_model_is_shown_valid_images_only(name):
+    model, images, _ = hard_linear_case()
+    extremes = []
+    model.register_forward_pre_hook(lambda _, inputs: extremes.extend(inputs[0].detach().aminmax()))
+    pinprick.attack(model, images.round(), method=name, steps=50)
+    assert (min(extremes), max(extremes)) == pytest.approx((0, 1), abs=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_search_goes_on_when_the_users_model_refutes_a_success(net, batch, name, monkeypatch):
+    pose = Problem.pose
+
+    def with_a_flattering_form(engine, goal, *rest):
+        engine.form, engine.search = "bf16", type(engine.own)(biased, engine.own.device, engine.own.dtype)
+        return pose(engine, goal, *rest)
+
+    def biased(images):
+        return net(images) - torch.tensor([0.5, 0, 0, 0])
+
+    monkeypatch.setattr(Problem, "pose", with_a_flattering_form)
+    images, labels = batch[0][batch[1] == 0], batch[1][batch[1] == 0]
+    assert pinprick.attack(net, images, labels, name, steps=200).status == ["success"] * len(images)
+
+
+def test_sigma_zero_follows_the_published_update(net, batch):
+    images, labels = batch
+    delta, threshold, fewest = (
+        torch.zeros_like(images, requires_grad=True),
+        torch.full((8,), 0.3),
+        torch.full((8,), 999),
+    )
+    adam, steps = torch.optim.Adam([delta]), 12
+    for step in range(steps):
+        logits = net(images + delta)
+        margin = logits[range(8), labels] - logits.scatter(1, labels[:, None], -math.inf).amax(1)
+        fewest = torch.where(margin < 0, fewest.minimum(delta.count_nonzero((1, 2, 3))), fewest)
+        loss = margin.relu() + (delta**2 / (delta**2 + 1e-3)).mean((1, 2, 3))
+        (gradient,) = torch.autograd.grad(loss.sum(), delta)
+        delta.grad = gradient / gradient.abs().amax((1, 2, 3), keepdim=True)
+        rate = adam.param_groups[0]["lr"] = 0.1 + 0.45 * (1 + math.cos(math.pi * step / steps))
+        adam.step()
+        threshold += 0.01 * rate * torch.where(margin < 0, 1, -1)
+        delta.data = (images + delta.data).clamp(0, 1) - images
+        delta.data *= delta.abs() >= threshold.view(8, 1, 1, 1)
+    result = pinprick.attack(net, images, labels, pinprick.SigmaZero(steps=steps, logit_size=None))
+    assert result.elements.tolist() == pytest.approx(fewest.tolist(), rel=0.05)
+
+
+def test_sparsefool_crosses_a_plane_as_the_authors_loop_does():
+    model, images, labels = hard_linear_case()
+    images = (images * 55 + 100).round() / 255  # DeepFool's one step stays clear of the box.
+    result = pinprick.attack(model, images, labels, pinprick.SparseFool(stretch=2, planes=1, overshoot=0))
+    normal = (model[1].weight[1] - model[1].weight[0]).detach().flatten()
+    for image, ours in zip(images, result.adversarial, strict=True):
+        values, gap = image.flatten().clone(), -2 * float(model(image[None]).detach().diff())
+        for element in normal.abs().argsort(descending=True):
+            moved = (values[element] + max(gap, 0) / normal[element]).clamp(0, 1)
+            gap, values[element] = gap - (moved - values[element]) * normal[element], moved
+        assert (ours.flatten() - values).abs().sum() < 0.15  # Ours goes on a little, for the verdict's safety.
+
+
+def test_sparsefool_stops_short_of_its_plane_to_keep_a_budget():
+    model, images, labels = hard_linear_case()
+    budget = int(1.5 * linear_optimum(model, images, labels, "element").max())
+    method = pinprick.SparseFool(planes=1)
+    assert pinprick.attack(model, images, labels, method).elements.max() > budget
+    assert pinprick.attack(model, images, labels, method, budget=budget).success.all()
+
+
+def test_greedyfool_prunes_until_no_pixel_can_go_and_down_to_a_budget(net, batch):
+    images, labels = batch
+    grown, pruned = (
+        pinprick.attack(net, *batch, pinprick.GreedyFool(trials=trials), max_change=0.2) for trials in (0, 3000)
+    )
+    assert (pruned.pixels <= grown.pixels).all()
+    assert pruned.pixels.sum() < 0.8 * grown.pixels.sum()
+    budget = int(pruned.pixels.max())
+    assert grown.pixels.max() > budget
+    assert pinprick.attack(net, images, labels, "greedyfool", max_change=0.2, budget=budget).success.all()
+
+
+def test_cw_l0_ends_by_itself_once_c_is_too_large(net, batch):
+    hopeless = pinprick.attack(net, batch[0][:2], batch[1][:2], "cw-l0", max_change=1 / 255)
+    assert hopeless.status == ["failure"] * 2
+    assert 31 <= hopeless.backwards.min() <= hopeless.backwards.max() < 2000
