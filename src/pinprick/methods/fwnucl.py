@@ -71,7 +71,8 @@ class FwNucl(Method):
         state = _State(zeros, problem.each(float(self.radius)), scale, problem.each(False))
         for index in range(self.rounds):
             before = problem.ledger.backwards.clone()
-            state = repeat(self._step, problem, state, left // (self.rounds - index), _finished)
+            finished = _found if index == self.rounds - 1 else _found_or_stuck
+            state = repeat(self._step, problem, state, left // (self.rounds - index), finished)
             left = left - (problem.ledger.backwards - before)
             state.radius, state.stuck = 2 * state.radius, problem.each(False)
 
@@ -103,8 +104,12 @@ class FwNucl(Method):
             low, high = torch.where(loser < best, loser, low), torch.where(loser < best, high, loser)
             lowest = torch.where(better, value, lowest)
         state.stuck = ~(lowest < loss(logits))
-        state.change = change.lerp(vertex, per_image(best * ~state.stuck))
+        state.change = change.lerp(vertex, per_image(best))
 
 
-def _finished(problem: Problem, state: _State) -> Tensor:
+def _found(problem: Problem, _state: _State) -> Tensor:
+    return problem.found
+
+
+def _found_or_stuck(problem: Problem, state: _State) -> Tensor:
     return problem.found | state.stuck

@@ -22,6 +22,7 @@ from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness
 
 _STAGES, _STAGE_STEPS = 20, 100
 _SCAD_A = 3.7
+_LONGEST_MOVE = 0.05
 
 
 @dataclass
@@ -30,7 +31,6 @@ class _State(Rows):
     penalty: Tensor  # μ
     rate: Tensor  # η
     sparsity: Tensor  # w_s
-    energy: Tensor  # w₂
     sharpness: Tensor
 
 
@@ -55,10 +55,10 @@ class Gsa(Method):
 
     norm: Literal["scad", "l1", "l0"] = setting("scad", "R: the penalty that makes the change sparse.")
     sparsity: float = setting(0.2, "w_s: the weight of that penalty.", above=0)
-    energy: float = setting(1.0, "w₂: the weight of the squared ℓ2 norm.")
+    energy: float = setting(0.1, "w₂: the weight of the squared ℓ2 norm. The authors try 1 first, then 0.1.")
     relaxation: float = setting(0.2, "r_s: what a retry multiplies w_s by.", above=0, most=1)
-    attempts: int = setting(4, "The first attempt and the retries for images that resisted.", least=1)
-    logit_size: float | None = setting(64.0, LOGIT_SIZE_DOC, above=0)
+    attempts: int = setting(3, "The first attempt and the retries for images that resisted.", least=1)
+    logit_size: float | None = setting(40.0, LOGIT_SIZE_DOC, above=0)
 
     def run(self, problem: Problem) -> None:
         left = self.steps
@@ -74,11 +74,10 @@ class Gsa(Method):
                 self._attempt(part, attempt, steps)
 
     def _attempt(self, problem: Problem, attempt: int, steps: int) -> None:
-        # The first retry relaxes w₂, and later ones w_s. Deviation: w_s has no floor, since ε cannot grow instead.
-        sparsity = problem.each(float(self.sparsity * self.relaxation ** max(attempt - 1, 0)))
-        energy = problem.each(self.energy / (10 if attempt else 1))
+        # Deviation: w_s has no floor, since ε cannot grow instead.
+        sparsity = problem.each(float(self.sparsity * self.relaxation**attempt))
         zero, scale = problem.each(0.0), sharpness(problem, self.logit_size)
-        state = _State(torch.zeros_like(problem.images), zero, zero, sparsity, energy, scale)
+        state = _State(torch.zeros_like(problem.images), zero, zero, sparsity, scale)
         for stage in range(_STAGES):
             length = steps * (stage + 1) // _STAGES - steps * stage // _STAGES
             if length == 0:
@@ -86,17 +85,23 @@ class Gsa(Method):
             penalty = max(0.72**stage, 0.01)
             # Fewer steps are longer ones, up to the inverse of the penalties' curvature.
             rate = max(0.01 * 0.85**stage, 0.001) * self.usual_steps / steps
-            state.penalty, state.rate = problem.each(penalty), (1 / (1 / penalty + 2 * energy)).clamp(max=rate)
+            state.penalty, state.rate = (
+                problem.each(penalty),
+                problem.each(min(rate, 1 / (1 / penalty + 2 * self.energy))),
+            )
             state = repeat(self._step, problem, state, length)
-            # Deviation: every stage's result is tested, not only the last.
-            problem.attempt(state.delta)
-            problem.confirm()
 
     def _step(self, problem: Problem, state: _State) -> None:
         delta, penalty = state.delta, per_image(state.penalty)
-        _, gradient = problem.gradient(
-            delta, lambda logits: towards_wanted(problem.goal, logits * state.sharpness[:, None])
+        # Deviation: the model sees every iterate rounded, not only the last, so no success leans on what rounding drops.
+        rounded = problem.rounded(delta)
+        logits, gradient = problem.gradient(
+            rounded, lambda logits: towards_wanted(problem.goal, logits * state.sharpness[:, None])
         )
+        problem.record(rounded, logits)
+        # Deviation: a long step's loss term is capped, or it would throw values beyond the penalty's reach.
+        cap = state.sparsity + _LONGEST_MOVE / state.rate
+        gradient = gradient * per_image(cap / torch.maximum(gradient.abs().amax((1, 2, 3)), cap))
         sparse = shrink(delta, penalty * per_image(state.sparsity), self.norm)
-        gradient = gradient + 2 * per_image(state.energy) * delta + (delta - sparse) / penalty
+        gradient = gradient + 2 * self.energy * delta + (delta - sparse) / penalty
         state.delta = problem.clip(delta - per_image(state.rate) * gradient)

@@ -83,15 +83,16 @@ class Gse(Method):
     choosing: int | None = setting(
         None, "T₁, phase 1's steps of 200. None is 30, or 50 with a target or above 64×64.", least=1, most=200
     )
-    logit_size: float | None = setting(64.0, LOGIT_SIZE_DOC, above=0)
+    logit_size: float | None = setting(512.0, LOGIT_SIZE_DOC, above=0)
 
     def run(self, problem: Problem) -> None:
         steps = self.rounds * _ROUND_STEPS if self.steps is None else self.steps - 1
         rounds = min(self.rounds, max(1, steps // _SHORTEST_ROUND))
         constants = self._constants(problem, max(steps // rounds, 1))
         scale = sharpness(problem, self.logit_size)
-        first_step = problem.clip(-constants.rate * per_image(scale) * clean_gradient(problem) / 4)
-        zeroing = (2 * first_step.abs().amax((1, 2, 3)) / _CUT) ** 1.5
+        gradient = clean_gradient(problem)
+        peak = (gradient.abs() * (problem.clip(-gradient) != 0)).amax((1, 2, 3))
+        zeroing = (constants.rate * scale * peak / 2 / _CUT) ** 1.5  # The least ηλ that zeroes the first step.
         # Fewer rounds cannot double λ₀ as often, so they start higher.
         weight = zeroing * 0.01 * 2 ** (max(10 - rounds, 0) / 2)
         low, high = problem.each(0.0), problem.each(math.inf)
@@ -122,9 +123,7 @@ class Gse(Method):
         # Deviation: the gradient is taken at the rounded change, so that the same pass tests it.
         delta = problem.rounded(state.change / 2)
         logits, gradient = problem.gradient(delta, lambda logits: state.sharpness * hinge(problem, logits))
-        window = [min(WINDOW, side) for side in delta.shape[2:]]
-        windows = max_pool2d(problem.structure.changed(delta).float(), window, 1).sum((1, 2, 3))
-        state.won = state.won | problem.record(delta, logits, windows)
+        state.won = state.won | problem.record(delta, logits, _cost(delta))
 
         values = state.change - constants.rate * (gradient / 2 + 2 * constants.energy * state.change)
         free = choosing | (state.factors <= 1)
@@ -138,3 +137,10 @@ class Gse(Method):
         factors = (state.factors / torch.where(nearness > 0, 1 + nearness, constants.decay)).clamp(1e-12, 1e12)
         state.factors = torch.where(choosing, factors, state.factors)
         state.change, state.previous, state.momentum, state.step = change, proposal, momentum, state.step + 1
+
+
+def _cost(delta: Tensor) -> Tensor:
+    """The ℓ2,0 norm, with ties going to fewer pixels."""
+    changed = Structure.PIXEL.changed(delta).float()
+    windows = max_pool2d(changed, [min(WINDOW, side) for side in delta.shape[2:]], 1)
+    return windows.sum((1, 2, 3)) + changed.mean((1, 2, 3))

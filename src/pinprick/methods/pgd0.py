@@ -40,7 +40,7 @@ class Pgd0(Method):
     usual_steps: ClassVar[int] = 1000
 
     step_size: float = setting(
-        120_000 / 255 / 3072, "A value's mean step, as a share of the largest allowed change.", above=0
+        120_000 / 255 / 3072, "A value's mean step; it shrinks with the root of `max_change`.", above=0
     )
     restart_after: int = setting(100, "Steps from one random start.", least=1)
     logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
@@ -62,5 +62,5 @@ class Pgd0(Method):
         )
         problem.record(delta, logits)
         # Deviation: the authors' η is for 3,072 values. Here it grows with their number, so the mean step is theirs.
-        rate = self.step_size * problem.limits.max_change * delta.shape[1:].numel()
+        rate = self.step_size * problem.limits.max_change**0.5 * delta.shape[1:].numel()
         state.delta = project(problem, state.trial, state.delta - rate * unit_length(gradient, order=1))

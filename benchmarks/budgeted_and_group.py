@@ -1,0 +1,70 @@
+"""The fixed-budget and group methods beside their installable peers, and what rescaling the logits does for them."""
+
+from functools import partial
+
+import common
+import peers
+
+import pinprick
+
+
+def strattack(model, images, labels):
+    """Both take 8 rounds of 400 steps and then 8 refinements of 400, on the logits as they are."""
+    theirs = partial(
+        peers.library("adv_lib.attacks").str_attack, labels=labels, binary_search_steps=8, max_iterations=400
+    )
+    yield "Adversarial Library", lambda: peers.judged(theirs, model, images, labels)
+    yield "`strattack`", lambda: pinprick.attack(model, images, labels, pinprick.StrAttack(steps=6400, logit_size=None))
+
+
+def one_pixel(model, images, labels):
+    """Both take 50 candidates through 20 generations."""
+    for budget in (1, 3):
+        settings = {"pixels": budget, "steps": 19, "popsize": 50}
+        yield (
+            f"Torchattacks, {budget}",
+            partial(peers.torchattacks_attack, "OnePixel", model, images, labels, **settings),
+        )
+        ours = pinprick.OnePixel(steps=1000, population=50)
+        yield f"`one-pixel`, {budget}", partial(pinprick.attack, model, images, labels, ours, budget=budget)
+
+
+def budgets(model, images, labels):
+    attack = partial(pinprick.Attacker(model).attack, images, labels)
+    methods = {
+        "`spgd`": pinprick.Spgd(steps=200),
+        "`spgd`, projected": pinprick.Spgd(steps=200, gradient="projected"),
+        "`pgd0`": pinprick.Pgd0(steps=200),
+        "`sparse-rs`": pinprick.SparseRs(),
+    }
+    for name, method in methods.items():
+        for budget in (1, 3, 5):
+            yield f"{name}, {budget}", partial(attack, method, budget=budget)
+
+
+def plain_logits(model, images, labels):
+    attack = partial(pinprick.Attacker(model).attack, images, labels)
+    for kind in (pinprick.Gsa, pinprick.Gse, pinprick.Homotopy):
+        yield f"`{kind.name}`, plain", partial(attack, kind(logit_size=None))
+        yield f"`{kind.name}`, rescaled", partial(attack, kind())
+
+
+PARTS = {part.__name__.replace("_", "-"): part for part in (budgets, plain_logits, strattack, one_pixel)}
+COLUMNS = ("successes", "pixels", "windows", "l2", "forwards", "backwards")
+
+
+def main():
+    parser = common.parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args()
+    model, images, labels = common.load(arguments)
+    for part in arguments.parts:
+        print()
+        common.print_row(part, *COLUMNS, header=True)
+        for name, attack in PARTS[part](model, images, labels):
+            found = common.stored(arguments, f"{part} {name}", lambda attack=attack: common.figures(attack()))
+            common.print_row(name, *map(found.get, COLUMNS))
+
+
+if __name__ == "__main__":
+    main()
