@@ -5,16 +5,20 @@ import json
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from pinprick import Attacker
+from pinprick.core.limits import from_bytes
+from pinprick.sources.feed import open_feed
+from pinprick.sources.models import load_model
 
-def parser(description, count=32, start=200):
+
+def parser(description, count=32, start=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", required=True, help="a MODEL, as `pinprick attack` takes it")
     parser.add_argument("--data", required=True, type=Path, help="an .npz of images and labels, or ImageNet folders")
     parser.add_argument("--count", type=int, default=count, help="how many correctly classified images to take")
-    parser.add_argument("--start", type=int, default=start, help="the index of the first image to consider")
+    parser.add_argument("--start", type=int, default=start, help="the first image to consider: 200 in an .npz, else 0")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--store", type=Path, help="a folder of finished measurements; the benchmark resumes from it")
     return parser
@@ -22,20 +26,12 @@ def parser(description, count=32, start=200):
 
 def load(arguments):
     """The model and the first `count` correctly classified images from `start` on, with their labels."""
-    import runpy
-
-    file, function = arguments.model.rsplit(":", 1)
-    model = runpy.run_path(file)[function]().to(arguments.device)
-    data = np.load(arguments.data)
-    images = (torch.from_numpy(data["images"][arguments.start :]).permute(0, 3, 1, 2) / 255).contiguous()
-    labels = torch.from_numpy(data["labels"][arguments.start :]).long()
-    images, labels = (
-        images[: 3 * arguments.count].to(arguments.device),
-        labels[: 3 * arguments.count].to(arguments.device),
-    )
-    with torch.no_grad():
-        correct = torch.cat([model(batch).argmax(1) for batch in images.split(64)]) == labels
-    return model, images[correct][: arguments.count], labels[correct][: arguments.count]
+    loaded = load_model(arguments.model, arguments.device)
+    start = arguments.start if arguments.start is not None else 200 if arguments.data.suffix == ".npz" else 0
+    data = open_feed(arguments.data, loaded, limit=start + 2 * arguments.count + 16).everything()
+    images, labels = from_bytes(data.images[start:]).to(arguments.device), data.labels[start:].to(arguments.device)
+    correct = Attacker(loaded.network).logits(images).argmax(1) == labels
+    return loaded.network, images[correct][: arguments.count], labels[correct][: arguments.count]
 
 
 def stored(arguments, name, measure):
@@ -80,10 +76,10 @@ def timed(work, device):
 
 
 def print_row(*cells, header=False):
-    texts = [
-        f"{cell:.{3 if abs(cell) < 1 else 2 if abs(cell) < 10 else 1}f}" if isinstance(cell, float) else str(cell)
-        for cell in cells
-    ]
-    print("| " + " | ".join(texts) + " |", flush=True)
+    print("| " + " | ".join(map(_text, cells)) + " |", flush=True)
     if header:
         print("|" + " --- |" * len(cells))
+
+
+def _text(cell):
+    return f"{cell:.{3 if abs(cell) < 1 else 2 if abs(cell) < 10 else 1}f}" if isinstance(cell, float) else str(cell)

@@ -6,6 +6,13 @@ from functools import cache
 import torch
 from torch import nn
 
+from pinprick.core.classifier import Classifier
+from pinprick.core.engine import Engine
+from pinprick.core.goal import Goal
+from pinprick.core.limits import Limits
+from pinprick.core.problem import Problem
+from pinprick.core.structure import Structure
+
 CLASSES = 4
 SIDE = 12
 
@@ -88,3 +95,12 @@ def assert_true_result(model, images, labels, result):
     assert torch.equal(result.elements, changed.flatten(1).sum(1))
     assert torch.equal(result.pixels, changed.any(1).flatten(1).sum(1))
     assert [status == "success" for status in result.status] == won.tolist()
+
+
+def posed(count, batch_size):
+    """A `Problem` on a linear model, as a method would get it."""
+    model, images, labels = linear_case(count)
+    classifier, logits = Classifier.of(model, images)
+    limits = Limits(Structure.PIXEL, None, 1.0, images >= 0)
+    goal = Goal(labels, torch.zeros(count), targeted=False)
+    return Problem.pose(Engine(classifier, classifier, batch_size), goal, limits, images, logits)

@@ -12,6 +12,7 @@ _EXPORTS = {
     "runs.evaluation": ["evaluate"],
     "explanation": ["explain"],
     "hardening": ["harden"],
+    "exhaustive_search": ["exhaustive", "ExhaustiveResult"],
     "adapter": ["as_adv_lib"],
     "methods": [
         "Auto", "Atos", "AtosLinf", "Ead", "Jsma", "Pgd0", "Gsa", "StrAttack", "Homotopy", "FwNucl", "Gse",

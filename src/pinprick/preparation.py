@@ -48,7 +48,8 @@ def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine
             continue
         random = ((first - second).abs().amax(1) > tolerance(first, own.resolution)).any()
         batch_size = batch_size or batch_size_for(own.device, images.shape)
-        return Engine(own, own, batch_size, differentiable=differentiable, draws=diagnostics.DRAWS if random else 1)
+        draws = diagnostics.DRAWS if random else 1
+        return Engine(own, own, batch_size, first.shape[1], differentiable=differentiable, draws=draws)
     raise InputError(
         f"The model fails on images of shape {tuple(images.shape[1:])} with {first_error} "
         "(check that they are channels first, of the model's size and on its device)."
@@ -74,21 +75,16 @@ def choose_form(engine: Engine, form: str | None, images: Tensor, passes: int) -
 
 
 def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
-    answers: list[tuple[Tensor, Tensor]] = []
+    draws = images.new_full((len(images), engine.draws, engine.classes), math.nan)
 
     def classify(rows: Tensor) -> None:
-        draws = [engine.own.logits(images[rows], engine.batch_size) for _ in range(engine.draws)]
-        answers.append((rows, torch.stack(draws, 1).to(images.device)))
+        for draw in range(engine.draws):
+            draws[rows, draw] = engine.own.logits(images[rows], engine.batch_size).to(images.device)
 
     everything = torch.arange(len(images), device=images.device)
     crashes = {}
     for rows in everything.split(engine.batch_size):
         crashes |= surviving(engine, rows, classify)
-    if not answers:
-        raise InputError(f"On every image {crashes[0]} (check the images' shape and the model's device).")
-    draws = answers[0][1].new_full((len(images), *answers[0][1].shape[1:]), math.nan)
-    for rows, answer in answers:
-        draws[rows] = answer
     logits = draws.mean(1)
     allowance = tolerance(logits, engine.own.resolution)
     if engine.draws > 1:

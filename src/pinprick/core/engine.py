@@ -13,6 +13,7 @@ class Engine:
     own: Classifier  # The user's model: it has the last word.
     search: Classifier  # The same function in the form that is searched.
     batch_size: int
+    classes: int = 2
     form: str = PLAIN
     differentiable: bool = True
     draws: int = 1  # How often a success must repeat: more than once if the model is random.

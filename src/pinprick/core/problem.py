@@ -17,7 +17,7 @@ from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.core.verdict import worst_margin
 
-_HEADROOM = 1.25  # The search asks for more than the verdict, which runs at another batch size.
+HEADROOM = 1.25  # The search asks for more than the verdict, which runs at another batch size.
 _SEED_SIZE = 64.0  # A backward pass starts at this size: clear of fp16's underflow and of slow denormals.
 
 
@@ -120,7 +120,7 @@ class Problem(Rows):
 
     def shortfall(self, logits: Tensor) -> Tensor:
         """The margin plus all the safety that a success needs: negative exactly where the logits are a success."""
-        return self.goal.margin(logits) + _HEADROOM * self.goal.tolerance + self.ledger.slack
+        return self.goal.margin(logits) + HEADROOM * self.goal.tolerance + self.ledger.slack
 
     def record(self, delta: Tensor, logits: Tensor, cost: Tensor | None = None) -> Tensor:
         """Offer a rounded change with the logits that it gave; the cheapest success within the budget is kept.
@@ -148,7 +148,7 @@ class Problem(Rows):
         if (always or not self.engine.exact) and len(rows := ledger.pending.nonzero()[:, 0]):
             goal = self.goal.take(rows)
             margin, _ = worst_margin(self.engine, goal, changed_image(self.images[rows], ledger.best[rows]))
-            wrong = ~(margin < -_HEADROOM * goal.tolerance)
+            wrong = ~(margin < -HEADROOM * goal.tolerance)
             error = (margin - ledger.margin[rows]).nan_to_num(0, 0, 0)
             refuted[rows] = wrong
             ledger.slack = ledger.slack.index_copy(0, rows, torch.where(wrong, error, ledger.slack[rows] / 2))

@@ -4,13 +4,12 @@ Each takes (N, C, H, W) and gives one value per image, or (C, H, W) and gives on
 values; the closed-form gradients beside them are cheaper.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from pinprick.core.structure import Structure
 from pinprick.errors import InputError
+from pinprick.ops.box_filter import spread, window_sums
 
 
 def osl0(delta: Tensor, sigma: float | Tensor, structure: str = "pixel", window: int = 4, stride: int = 1) -> Tensor:
@@ -37,7 +36,7 @@ def osl0_gradient(
     idle = _exp(_group_sums(delta.square(), structure, window, stride) / (-2 * variance))
     if structure == Structure.REGION:
         height, width = delta.shape[-2:]
-        idle = _windows(height, window, stride, delta).T @ idle @ _windows(width, window, stride, delta)
+        idle = spread(idle, height, width, window, stride).contiguous()
     return delta * (idle / variance)
 
 
@@ -94,15 +93,6 @@ def _group_sums(values: Tensor, structure: str, window: int, stride: int) -> Ten
     pixels = values.sum(-3, keepdim=True)
     if structure == Structure.PIXEL:
         return pixels
-    height, width = values.shape[-2:]
-    return _windows(height, window, stride, values) @ pixels @ _windows(width, window, stride, values).T
-
-
-def _windows(side: int, window: int, stride: int, like: Tensor) -> Tensor:
-    """One axis of the separable box filter, as a 0/1 matrix with a row for each window."""
     if not 1 <= stride <= window:
         raise InputError(f"window is {window} and stride {stride}: keep 1 ≤ stride ≤ window, or pixels fall between.")
-    window = min(window, side)
-    starts = torch.arange(math.ceil((side - window) / stride) + 1, device=like.device) * stride
-    offsets = torch.arange(side, device=like.device) - starts.clamp(max=side - window)[:, None]
-    return ((offsets >= 0) & (offsets < window)).to(like.dtype)
+    return window_sums(pixels, window, stride)

@@ -1,0 +1,77 @@
+"""The forms in which a model is searched compute its function, and never decide a verdict."""
+
+import pytest
+import timm
+import torch
+from helpers import assert_true_result
+from torch import nn
+
+import pinprick
+from pinprick.core import forms
+from pinprick.core.classifier import Classifier
+from pinprick.core.folding import private_copy
+
+
+def with_statistics(model):
+    torch.manual_seed(0)
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            for tensor in (norm.running_mean, norm.running_var, norm.weight.data, norm.bias.data):
+                tensor.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
+def test_folding_removes_batch_norm_and_keeps_the_function(name):
+    model, images = with_statistics(timm.create_model(name)), torch.rand(2, 3, 32, 32)
+    folded = private_copy(model, images, torch.float32)
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in folded.modules())
+    assert any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    torch.testing.assert_close(folded(images), model(images), rtol=1e-3, atol=1e-3)
+
+
+class SecondUse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, images):
+        features = self.conv(images)
+        return (self.norm(features) + features).mean((2, 3))
+
+
+def test_a_fold_that_changes_the_function_is_not_used(batch):
+    model = with_statistics(SecondUse())
+    with pytest.raises(ValueError, match="'plain'"):
+        pinprick.attack(model, batch[0], form="fused")
+
+
+@pytest.mark.parametrize("form", forms.FORMS)
+def test_every_form_gives_true_and_repeatable_results(net, batch, form):
+    first, second = (pinprick.attack(net, *batch, form=form, steps=40) for _ in range(2))
+    assert first.form == form
+    assert first.success.all()
+    assert torch.equal(first.adversarial, second.adversarial)
+    assert_true_result(net, *batch, first)
+
+
+@pytest.mark.parametrize("quickest", ["plain", "fused", "bf16"])
+def test_the_quickest_form_is_chosen_and_kept(net, batch, monkeypatch, quickest):
+    def seconds(classifier, sample):
+        return 0.5 if getattr(classifier.model, "dtype", None) == forms.PRECISIONS.get(quickest) else 1.0
+
+    classifier, _ = Classifier.of(net, batch[0])
+    monkeypatch.setattr(forms, "_chosen", {})
+    monkeypatch.setattr(forms, "_seconds", seconds)
+    assert forms.quickest(classifier, batch[0], passes=10_000)[0] == quickest
+    monkeypatch.setattr(forms, "_seconds", None)
+    assert forms.quickest(classifier, batch[0], passes=10_000)[0] == quickest
+
+
+def test_a_form_that_flatters_the_search_is_overruled(net, batch, monkeypatch):
+    images, labels = batch[0][batch[1] == 0], batch[1][batch[1] == 0]
+    flattering, _ = Classifier.of(lambda x: net(x) - torch.tensor([1.0, 0, 0, 0]), images)
+    monkeypatch.setattr(forms, "pinned", lambda *_: flattering)
+    result = pinprick.attack(net, images, labels, form="bf16")
+    assert result.success.all()
+    assert_true_result(net, images, labels, result)

@@ -1,0 +1,91 @@
+"""The sizes against naive counts, and the verdict against methods that cheat."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pinprick
+from pinprick.core.limits import Limits, changed_image
+from pinprick.core.method import Method, Support
+from pinprick.core.sizes import measure
+from pinprick.core.structure import Structure
+
+
+def flood_count(cells):
+    count = 0
+    while cells:
+        count, front = count + 1, [cells.pop()]
+        for row, column in front:
+            near = cells & {(row + 1, column), (row - 1, column), (row, column + 1), (row, column - 1)}
+            cells -= near
+            front += near
+    return count
+
+
+@given(st.integers(1, 4), st.integers(1, 14), st.integers(1, 14), st.floats(0, 0.3), st.integers(0, 999))
+def test_sizes_match_naive_counts(channels, height, width, share, seed):
+    noise = torch.rand(2, 1, channels, height, width, generator=torch.Generator().manual_seed(seed))
+    delta = (noise[0] < share) * (noise[1] + 0.1)
+    sizes, plane = measure(torch.zeros_like(delta), delta), delta[0].any(0)
+    corners = [(row, column) for row in range(max(height - 7, 1)) for column in range(max(width - 7, 1))]
+    assert sizes.windows == sum(bool(plane[row : row + 8, column : column + 8].any()) for row, column in corners)
+    assert sizes.clusters == flood_count(set(map(tuple, plane.nonzero().tolist())))
+    assert (sizes.pixels, sizes.elements) == (plane.sum(), delta.count_nonzero())
+    norms = [torch.linalg.vector_norm(delta, order).item() for order in (1, 2, torch.inf)]
+    assert [sizes.l1.item(), sizes.l2.item(), sizes.linf.item()] == pytest.approx(norms)
+
+
+@given(st.integers(1, 255))
+def test_the_box_reaches_exactly_max_change_at_every_grey_level(reach):
+    levels = torch.arange(256).view(1, 1, 16, 16)
+    limits = Limits(Structure.PIXEL, None, reach / 255, levels >= 0)
+    for bound, expected in zip(limits.box(levels / 255), (levels - reach, levels + reach), strict=True):
+        candidate = changed_image(levels / 255, bound)
+        assert torch.equal(candidate, expected.clamp(0, 255) / 255)
+        assert limits.kept_by(levels / 255, candidate)
+
+
+def claiming(delta):
+    @dataclass(frozen=True, kw_only=True)
+    class Claim(Method):
+        name, summary, supports = "claim", "Claims a change without trying it.", Support(tuple(Structure))
+
+        def run(self, problem):
+            problem.ledger.best, problem.ledger.cost = delta.clone(), problem.each(1.0)
+
+    return Claim()
+
+
+def brightness(images):
+    return torch.stack([torch.full((len(images),), 2.4), images.sum((1, 2, 3))], 1)
+
+
+GREY = torch.full((1, 1, 2, 2), 102 / 255)  # Sums to 1.6: 204 more grey levels reach the boundary.
+
+
+@pytest.mark.parametrize(
+    ("levels", "limits", "status"),
+    [
+        ([110, 110, 0, 0], {}, "success"),
+        ([100, 100, 0, 0], {}, "inconclusive"),
+        ([102, 102, 0, 0], {}, "inconclusive"),
+        ([51.4, 51.4, 51.4, 50.4], {}, "inconclusive"),
+        ([110, 110, 0, 0], {"budget": 1}, "inconclusive"),
+        ([110, 110, 0, 0], {"max_change": 109 / 255}, "inconclusive"),
+        ([110, 110, 0, 0], {"mask": torch.tensor([True, False])}, "inconclusive"),
+    ],
+)
+def test_a_claim_counts_only_if_the_saved_image_bears_it_out(levels, limits, status):
+    result = pinprick.attack(brightness, GREY, method=claiming(torch.tensor(levels).view_as(GREY) / 255), **limits)
+    assert result.status == [status]
+    assert torch.equal(result.adversarial, GREY) == (status != "success")
+
+
+@pytest.mark.parametrize("method", ["auto", "atos"])
+def test_a_stated_confidence_is_reached(net, batch, method):
+    result = pinprick.attack(net, *batch, method, target="best", confidence=0.95, steps=200)
+    assert result.success.all()
+    assert (net(result.adversarial).softmax(1).gather(1, result.targets[:, None]) > 0.95).all()
