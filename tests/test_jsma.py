@@ -93,11 +93,16 @@ def test_share_limits_the_elements_and_a_short_step_returns_to_them(net, batch):
     assert limited.elements.max() <= 9 < free.elements.max()
 
 
-def test_the_move_of_the_last_step_is_tested():
-    model, images, labels = linear_case(16)
-    whole, cut = (pinprick.attack(model, images, labels, "jsma", steps=steps) for steps in (None, 2))
-    assert cut.success.any()
-    assert torch.equal(cut.success, whole.elements == 2)
+def test_with_few_steps_more_elements_move_in_each(net, batch):
+    whole, ample, hurried, once = (
+        pinprick.attack(net, *batch, "jsma", target="worst", steps=steps) for steps in (None, 1000, 12, 2)
+    )
+    assert torch.equal(ample.adversarial, whole.adversarial)
+    assert whole.elements.max() > 12
+    assert hurried.success.all()
+    assert hurried.elements.sum() < 3 * whole.elements.sum()
+    assert once.success.any()
+    assert once.backwards.tolist() == [2] * 8
 
 
 class LargestTensor(TorchDispatchMode):

@@ -17,6 +17,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.ops.adam import Adam
+from pinprick.ops.pacing import pace
 from pinprick.ops.scaling import LOGIT_SIZE_DOC, sharpness
 from pinprick.ops.selection import largest
 
@@ -103,8 +104,7 @@ class CwL0(Method):
         changed = structure.changed(delta * (delta.abs() >= 1e-4)).sum((1, 2, 3))
         count = torch.minimum((0.3 * changed.sqrt()).ceil(), ((authors <= 0.01) & state.allowed).sum((1, 2, 3)) + 1)
         # Deviation: more go if the set would otherwise not be empty when the steps run out.
-        rounds = (state.left / _STEPS_PER_ROUND).clamp(min=1)
-        count = count.maximum((size * (1 - size ** (-1 / rounds))).floor()).clamp(min=1)
+        count = count.maximum(pace(size, 1, state.left / _STEPS_PER_ROUND)).clamp(min=1)
         # Deviation: at a success the hinge is flat, so the authors' score sees only the size of a change.
         score = authors if self.ranking == "authors" else structure.total(-slope * delta)
         return largest(torch.where(state.allowed, -score, -math.inf), count)

@@ -20,8 +20,8 @@ from pinprick.ops.proximal import soft_threshold
 from pinprick.ops.screening import attempt_where
 from pinprick.ops.weight_search import WeightSearch
 
-_SHORTEST_ROUND = 12  # With fewer steps than this for each, there are fewer rounds.
-_LOOKS = 10  # In a round, at the loss, to see whether it still falls.
+_SHORTEST_ROUND = 12  # Where `steps` is too small for all rounds, the later ones are lost.
+_LOOKS = 10  # In a round, at the loss, to see whether it still falls; but at least so many steps apart.
 
 
 @dataclass
@@ -58,11 +58,11 @@ class Ead(Method):
         steps = 1000 * self.rounds if self.steps is None else self.steps - (self.first_weight is None)
         if steps == 0:
             return
-        rounds = min(self.rounds, max(steps // _SHORTEST_ROUND, 1))
+        length = max(steps // self.rounds, min(_SHORTEST_ROUND, steps))
         weight = self._least_weight(problem) if self.first_weight is None else problem.each(float(self.first_weight))
         zeros = torch.zeros_like(problem.images)
         state = _State(
-            steps // rounds, WeightSearch.starting_at(weight), rounds_left=problem.each(rounds),
+            length, WeightSearch.starting_at(weight), rounds_left=problem.each(self.rounds),
             iteration=problem.each(0), delta=zeros, ahead=zeros,
             succeeded=problem.each(False), last_loss=problem.each(math.inf),
         )  # fmt: skip
@@ -93,7 +93,7 @@ class Ead(Method):
         succeeded = state.succeeded | attempt_where(matters & in_reach, problem, candidate, cost)
 
         loss = state.search.weight * shortfall.clamp(min=0) + _total(state.ahead.square())
-        looking = state.iteration % math.ceil(state.length / _LOOKS) == 0
+        looking = state.iteration % max(math.ceil(state.length / _LOOKS), _LOOKS) == 0
         # Deviation: each image is judged by its own loss, not by the batch's sum.
         stalled = looking & ~(loss <= 0.9999 * state.last_loss) & self.stop_early
         # The step size only falls, so a first step that is shrunk to nothing would be followed by T more.

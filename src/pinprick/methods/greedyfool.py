@@ -17,6 +17,7 @@ from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
+from pinprick.ops.pacing import pace
 from pinprick.ops.scaling import unit_length
 from pinprick.ops.selection import largest
 
@@ -70,10 +71,8 @@ class GreedyFool(Method):
         scores, reach = problem.structure.total(slope.abs()), problem.limits.max_change
 
         # Deviation: more pixels join if all could otherwise not be reached before the steps run out.
-        size = state.chosen.sum((1, 2, 3)).clamp(min=1)
-        left = (state.steps - state.iteration - 1).clamp(min=1)
-        hurried = (size * ((problem.movable.sum((1, 2, 3)) / size) ** (1 / left) - 1)).floor()
-        state.iteration = state.iteration + 1
+        size, state.iteration = state.chosen.sum((1, 2, 3)), state.iteration + 1
+        hurried = pace(size, problem.movable.sum((1, 2, 3)), state.steps - state.iteration)
         if reach >= 128 / LEVELS:
             joining = largest(scores.masked_fill(state.chosen, -1), hurried.clamp(min=1))
         else:

@@ -17,7 +17,9 @@ from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows
 from pinprick.core.structure import Structure
+from pinprick.ops.pacing import pace
 from pinprick.ops.pair_search import best_pair
+from pinprick.ops.selection import largest
 
 # The attempts of each direction, and for each attempt the signs that a move may have.
 _ATTEMPTS = {"either": [(1,), (-1,)], "increase": [(1,)], "decrease": [(-1,)], "both": [(1, -1)]}
@@ -89,17 +91,25 @@ class Jsma(Method):
 
         # A move is an element and a sign: the columns hold all elements once for each sign.
         signs, delta = state.signs, state.delta.flatten(1)
-        spare = state.most - (delta != 0).sum(1, keepdim=True)
-        available = torch.cat([_available(problem, delta, sign, spare > 0) for sign in signs], 1)
+        size = (delta != 0).sum(1)
+        spare = state.most - size
+        available = torch.cat([_available(problem, delta, sign, spare[:, None] > 0) for sign in signs], 1)
         p, q = (torch.cat([sign * values for sign in signs], 1) for values in (rise, fall))
         lead = torch.where(available, p + q / lowered.sum(1, keepdim=True), 0)
-        moves, made, sure = self._choose(p, q, lead, available, spare[:, 0] > 1, state.width)
+        moves, made, sure = self._choose(p, q, lead, available, spare > 1, state.width)
 
         state.crowded = ~sure & (state.width < _WIDTHS[-1])
         state.stuck = ~made.any(1) & ~problem.found
-        made = made & ~(problem.found | state.crowded)[:, None]
-        amounts = torch.where(moves < delta.shape[1], signs[0], signs[-1]) * made * self.step_size
-        state.delta = problem.rounded(delta.scatter_add(1, moves % delta.shape[1], amounts).view_as(state.delta))
+        chosen = torch.zeros_like(p).scatter_add(1, moves, made.float()) > 0
+        if self.steps is not None:
+            # Deviation: more elements move if the allowance could otherwise not be used before the steps run out.
+            rounds = (self.steps - problem.ledger.backwards) // 2 + 1
+            more = pace(size, state.most, rounds).minimum(spare) - moves.shape[1]
+            chosen = chosen | (largest(lead.masked_fill(chosen, 0), more, state.most) & (lead > 0))
+        chosen = chosen & ~(problem.found | state.crowded)[:, None]
+        for sign, its_moves in zip(signs, chosen.chunk(len(signs), 1), strict=True):
+            delta = delta + sign * self.step_size * its_moves
+        state.delta = problem.rounded(delta.view_as(state.delta))
 
     def _choose(
         self, p: Tensor, q: Tensor, lead: Tensor, available: Tensor, two_fit: Tensor, width: int
