@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 
 from pinprick import arguments
+from pinprick.analysis.counterfactual import Counterfactual
 from pinprick.analysis.saliency import saliency_map
 from pinprick.attacker import Attacker
 from pinprick.core.classifier import Model
 from pinprick.core.method import Method
 from pinprick.errors import InputError
-from pinprick.methods.atos import AtosLinf
 from pinprick.result import Result
-
-# The ATOS authors' constants for counterfactuals on robust networks, in the paper's plain form.
-COUNTERFACTUAL = AtosLinf(loss_weight=0.5, weight_growth=2.0, sparsity_weight=0.15, sigma_decay=0.7, sharpness=None)
 
 
 @dataclass(repr=False)
@@ -39,7 +36,7 @@ def explain(
     target: Any = "best",
     *,
     confidence: float = 0.9,
-    method: str | Method = COUNTERFACTUAL,
+    method: str | Method | None = None,
     max_change: float | None = None,
     mask: Any = None,
     steps: int | None = None,
@@ -54,7 +51,7 @@ def explain(
         target: A class index, "best" (the runner-up), "worst" or "random"; a list of these, each for every image;
             or a tensor or array with one index per image.
         confidence: The softmax probability that the target must reach, on the 8-bit image.
-        method: Any method that takes a target and the structure "region".
+        method: Any method that takes a target and the structure "region"; None is `Counterfactual`, built on ATOS.
 
     The other arguments are those of `attack`.
     """
@@ -64,9 +61,11 @@ def explain(
         raise InputError("target is empty: give a class index, or a list of them.")
     for each in wanted:  # Before any of them is worked on.
         arguments.as_target(each, len(arguments.as_images(images)))
-    attacker = Attacker(model, batch_size=batch_size)
+    attacker, method = Attacker(model, batch_size=batch_size), method or Counterfactual()
     results = [
-        attacker.attack(images, None, method, "region", each, max_change, None, mask, steps, seed, confidence=confidence)
+        attacker.attack(
+            images, None, method, "region", each, max_change, None, mask, steps, seed, confidence=confidence
+        )
         for each in wanted
     ]
     result = _interleaved(results)

@@ -26,7 +26,7 @@ def local_anomaly(image: Pixels) -> float:
 
 
 def spectral_excess(image: Pixels) -> float:
-    """Mean log power of the highest frequencies less that of the middle ones: a photo's falls, and a change's does not."""
+    """Mean log power at high frequencies less that at middle ones: a photo's falls; a change's does not."""
     height, width = image.shape[:2]
     power = np.log(fft.dctn(image.astype(np.float32), axes=(0, 1), norm="ortho") ** 2 + 1 / 12)  # Rounding's own.
     radius = np.hypot(*np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij"))

@@ -14,7 +14,13 @@ PERCENTILES = (0, 10, 20, 30, 40, 50, 60, 70, 80, 90)
 
 
 def saliency_map(
-    model: Model, images: Tensor, labels: Tensor, targets: Tensor, *, signed: bool = False, batch_size: int | None = None
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    targets: Tensor,
+    *,
+    signed: bool = False,
+    batch_size: int | None = None,
 ) -> Tensor:
     """(N, C, H, W): how much raising each value moves the model from the label to the target.
 

@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from pinprick.analysis.findings import is_explanation, read_map
 from pinprick.report import drawing
 from pinprick.report.drawing import Pixels, Ring
-from pinprick.report.words import class_name, counted, percent
+from pinprick.report.words import class_name, percent
+from pinprick.runs.records import Record
+from pinprick.runs.stored import Run
+from pinprick.runs.summary import counted, size_of, unit_of
 
 if TYPE_CHECKING:
     from pinprick.result import Result
@@ -33,7 +38,7 @@ class Panel:
     rings: Sequence[Ring] = ()
     outline: Sequence[tuple[int, int, int, int]] = ()
 
-    @property
+    @cached_property
     def uri(self) -> str:
         return drawing.data_uri(self.image)
 
@@ -49,6 +54,7 @@ class Case:
     unit: str
     saliency: Pixels | None = None  # Only an explanation has one.
 
+    @cached_property
     def panels(self) -> list[Panel]:
         """Original, result and change; for an explanation, five views. The original alone if nothing was found."""
         original, result = drawing.reduced(self.original, self.result)
@@ -59,13 +65,13 @@ class Case:
         if self.saliency is None:
             change = Panel(drawing.marked(original, result), "Change", size, drawing.rings(original, result))
             return [first, Panel(shown, "Result", str(self.after)), change]
-        stretched, gain = drawing.amplified(original, result)
+        peak = drawing.strength(original, result).max()
         return [
             first,
             Panel(shown, "Counterfactual", str(self.after)),
             Panel(shown, "Region", size, outline=drawing.outline(original, result)),
-            Panel(stretched, "Change", f"×{gain:.1f} about grey"),
-            Panel(self.saliency, "Saliency", "of the original" if self.saliency.any() else "none"),
+            Panel(drawing.amplified(original, result), "Amplified change", f"up to {peak}/255"),
+            Panel(self.saliency, "Saliency", f"for {self.after.name}" if self.saliency.any() else "none"),
         ]
 
     @property
@@ -74,15 +80,26 @@ class Case:
         return _UNCHANGED.get(self.status, "")
 
 
-def unit_of(structure: str) -> str:
-    return "element" if structure == "element" else "pixel"
+def stored_case(run: Run, record: Record) -> Case:
+    original, result = pair_of(run, record)
+    unit, saliency = unit_of(run, record.method), None
+    if is_explanation(run) and record.status == "success":
+        saliency = drawing.saliency(read_map(run, record))
+    before = Answer(run.class_name(record.clean_prediction), record.clean_confidence)
+    after = Answer(run.class_name(record.prediction), record.confidence)
+    return Case(original, result, record.status, before, after, size_of(record, unit), unit, saliency)
+
+
+def pair_of(run: Run, record: Record) -> tuple[Pixels, Pixels]:
+    """A row's original and result, as (H, W, C)."""
+    return run.image(record.original).transpose(1, 2, 0), run.image(record.adversarial).transpose(1, 2, 0)
 
 
 def cases_of(result: "Result", most: int, class_names: Sequence[str] | None) -> list[Case]:
     """The first `most` rows of a result."""
     from pinprick.core.limits import to_bytes
 
-    unit, saliency = unit_of(result.structure), getattr(result, "saliency", None)
+    unit, saliency = "element" if result.structure == "element" else "pixel", getattr(result, "saliency", None)
     originals, results = (
         to_bytes(images[:most]).permute(0, 2, 3, 1).cpu().numpy() for images in (result.original, result.adversarial)
     )

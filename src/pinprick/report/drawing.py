@@ -74,17 +74,18 @@ def rings(original: Pixels, result: Pixels) -> list[Ring]:
 
 def outline(original: Pixels, result: Pixels) -> list[tuple[int, int, int, int]]:
     """The pixel edges (x0, y0, x1, y1) round the changed region. Unchanged specks inside it count as part of it."""
-    region = ndimage.binary_fill_holes(ndimage.binary_closing(np.pad(strength(original, result) > 0, 1), np.ones((2, 2))))
+    region = ndimage.binary_fill_holes(
+        ndimage.binary_closing(np.pad(strength(original, result) > 0, 1), np.ones((2, 2)))
+    )
     level = np.argwhere(region[1:, 1:-1] != region[:-1, 1:-1]).tolist()
     upright = np.argwhere(region[1:-1, 1:] != region[1:-1, :-1]).tolist()
     return [(x, y, x + 1, y) for y, x in level] + [(x, y, x, y + 1) for y, x in upright]
 
 
-def amplified(original: Pixels, result: Pixels) -> tuple[Pixels, float]:
-    """The signed change about mid-grey, stretched to the full range, and the factor that it was stretched by."""
+def amplified(original: Pixels, result: Pixels) -> Pixels:
+    """The signed change about mid-grey, with its largest value at full contrast."""
     change = visible(result).astype(np.float32) - visible(original)
-    gain = 127 / max(float(np.abs(change).max()), 1)
-    return (128 + gain * change).round().astype(np.uint8), gain
+    return np.asarray((128 + 127 * change / max(np.abs(change).max(), 1)).round(), np.uint8)
 
 
 def heat(values: NDArray[Any]) -> Pixels:
@@ -94,10 +95,16 @@ def heat(values: NDArray[Any]) -> Pixels:
     return np.stack([np.interp(place, range(len(_HEAT)), channel) for channel in _HEAT.T], 2).astype(np.uint8)
 
 
+def softened(values: NDArray[Any]) -> NDArray[Any]:
+    """In a large image, single pixels are spread until they can be seen. A small image stays as it is."""
+    side = max(values.shape)
+    return np.asarray(ndimage.gaussian_filter(values.astype(np.float64), side / 150 if side > 64 else 0))
+
+
 def saliency(values: NDArray[np.float32]) -> Pixels:
     """A (C, H, W) saliency map, summed over its channels. It is black if there is none."""
     total = pooled(np.nan_to_num(values, posinf=0).sum(0))
-    return heat(total) if total.any() else np.zeros((*total.shape, 3), np.uint8)
+    return heat(softened(total)) if total.any() else np.zeros((*total.shape, 3), np.uint8)
 
 
 def data_uri(image: Pixels) -> str:

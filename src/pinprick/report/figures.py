@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
@@ -11,9 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from pinprick.errors import InputError
-from pinprick.report.cases import Case, Panel, cases_of
+from pinprick.report.cases import Case, Panel, cases_of, stored_case
 from pinprick.report.drawing import MARK
 from pinprick.report.templating import render
+from pinprick.runs.files import write_atomically
+from pinprick.runs.stored import read_run
+from pinprick.runs.summary import best_records
 
 if TYPE_CHECKING:
     from pinprick.result import Result
@@ -39,38 +43,47 @@ def plot_result(result: "Result", most: int = 8, class_names: Sequence[str] | No
 
 
 def result_html(result: "Result", class_names: Sequence[str] | None = None) -> str:
-    return render("notebook.html", result=result, cases=cases_of(result, _IN_NOTEBOOK, class_names), mark=MARK)
+    return render("notebook.html", result=result, cases=cases_of(result, _IN_NOTEBOOK, class_names))
 
 
-def plot_cases(cases: Sequence[Case]) -> Figure:
-    """A column for each case, and a row for each view of it."""
-    columns = [case.panels() for case in cases]
-    views = max(columns, key=len, default=[])
-    aspect = min(max(views[0].image.shape[0] / views[0].image.shape[1], 0.3), 2) if views else 1
-    size = _INCHES * max(len(cases), 1) + 0.3, (_INCHES * aspect + 0.25) * max(len(views), 1)
-    figure = _Figure(figsize=size, dpi=150, layout="constrained")
-    if not cases:
+def save_picture(run: Path, out: Path, most: int = 4) -> Path:
+    """A PNG of a stored run's first images, each with its best result."""
+    stored = read_run(run)
+    figure = plot_cases([stored_case(stored, record) for record in best_records(stored)[:most]])
+    write_atomically(out, figure._repr_png_())
+    return out
+
+
+def plot_cases(cases: Sequence[Case]) -> _Figure:
+    """A column for each case and a row for each view of it; one case alone lies across the figure, and larger."""
+    views = max((case.panels for case in cases), key=len, default=[])
+    if not views:
+        figure = _Figure(figsize=(_INCHES, 1))
         figure.text(0.5, 0.5, "no images", ha="center")
         return figure
-    grid = figure.subplots(len(views), len(cases), squeeze=False)
-    for axes in grid.flat:
-        axes.set(xticks=[], yticks=[], frame_on=False)
-    for axes, view in zip(grid[:, 0], views, strict=True):
-        axes.set_ylabel(view.title, color="0.35")
-    for column, case, panels in zip(grid.T, cases, columns, strict=True):
-        for axes, panel in zip(column, panels, strict=False):
-            _draw(axes, panel)
-        column[0].set_xlabel(case.outcome, color="0.35", style="italic")
+    alone, (height, width, _) = len(cases) == 1, views[0].image.shape
+    rows, columns, inches = (1, len(views), 1.7 * _INCHES) if alone else (len(views), len(cases), _INCHES)
+    size = inches * columns + 0.3, (inches * min(max(height / width, 0.3), 2) + 0.25) * rows + 0.3
+    figure = _Figure(figsize=size, dpi=150, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
+    by_case = grid if alone else grid.T
+    for axes, view in zip(by_case[0], views, strict=True):
+        (axes.set_xlabel if alone else axes.set_ylabel)(view.title, color="0.35")
+    for places, case in zip(by_case, cases, strict=True):
+        for axes, panel in zip(places, case.panels, strict=False):
+            _draw(axes, panel, 30 if alone else 20)
+        if case.outcome:
+            places[0].set_xlabel(case.outcome, color="0.35", style="italic")
     return figure
 
 
-def _draw(axes: Axes, panel: Panel) -> None:
+def _draw(axes: Axes, panel: Panel, letters: int) -> None:
     height, width = panel.image.shape[:2]
     axes.imshow(panel.image, interpolation="nearest", extent=(0, width, height, 0))
-    axes.set_title(textwrap.fill(panel.caption, 22, max_lines=2, placeholder="…"), fontsize=10, pad=4, **_PLAIN_TEXT)
+    axes.set_title(textwrap.fill(panel.caption, letters, max_lines=2, placeholder="…"), fontsize=10, **_PLAIN_TEXT)
     for ring in panel.rings:
         axes.add_patch(Circle((ring.x, ring.y), ring.radius, fill=False, color=MARK, linewidth=1))
     edges = [[(x0, y0), (x1, y1)] for x0, y0, x1, y1 in panel.outline]
-    for colour, linewidth in (("black", 2.2), (MARK, 1.1)):
+    for colour, linewidth in (("black", 2.4), (MARK, 1.5)):
         axes.add_collection(LineCollection(edges, colors=colour, linewidths=linewidth, capstyle="projecting"))
     axes.set(xlim=(0, width), ylim=(height, 0))

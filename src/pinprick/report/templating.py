@@ -3,6 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pinprick.report import words
+from pinprick.report.drawing import MARK
+from pinprick.runs.summary import counted
 
 _TEMPLATES = Environment(
     loader=PackageLoader("pinprick.report"),
@@ -11,8 +13,8 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(percent=words.percent, number=words.number, counted=words.counted)
+_TEMPLATES.filters.update(percent=words.percent, number=words.number, counted=counted)
 
 
 def render(template: str, **values: object) -> str:
-    return _TEMPLATES.get_template(template).render(values)
+    return _TEMPLATES.get_template(template).render(values, mark=MARK)

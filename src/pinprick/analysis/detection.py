@@ -1,0 +1,107 @@
+"""Scoring a run's clean and attacked images with the detectors, and seeing which attacks survive a filter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pinprick.analysis import detectors
+from pinprick.analysis.statistics import Estimate, Scores, auroc, share, threshold
+from pinprick.attacker import Attacker
+from pinprick.runs.records import Record
+from pinprick.runs.stored import Run
+from pinprick.sources.models import LoadedModel
+
+DETECTORS = ("local", "spectrum", "smoothing")
+FILTERS = {"median": detectors.median_filtered, "jpeg": detectors.jpeg_compressed}
+_BATCH_VALUES = 2**20
+Measures = dict[str, NDArray[Any]]  # For each image: every detector's score, and the class after every filter.
+
+
+def detect(
+    run: Run, model: LoadedModel, batch_size: int | None = None, progress: Callable[[float], None] = lambda share: None
+) -> dict[str, Any]:
+    """What detection.json holds.
+
+    Half of the clean images set the thresholds. The other half are scored, with the attacks on them: no image is on
+    both sides, whether clean, attacked or as a duplicate under another name.
+    """
+    by_content = {record.original_sha256: record for record in run.records}
+    originals = [by_content[digest] for digest in sorted(by_content)]  # The digests' order is as good as random.
+    held_out = np.arange(len(originals)) % 2 == 1
+    scored = {record.original_sha256 for record, held in zip(originals, held_out, strict=True) if not held}
+    won = {method: [record for record in run.rows(method) if record.status == "success"] for method in run.methods}
+    scanner = _Scanner(run, model, batch_size, progress, len(originals) + sum(map(len, won.values())))
+
+    clean = scanner.measure([record.original for record in originals])
+    limits = {name: threshold(clean[name][held_out]) for name in DETECTORS}
+    labels = np.array([record.label for record in originals])
+    correct = labels == [record.clean_prediction for record in originals]
+    methods = {}
+    for method, records in won.items():
+        attacked = scanner.measure([record.adversarial for record in records])
+        counts = np.array([record.original_sha256 in scored for record in records], bool)
+        methods[method] = {
+            "attacks": len(records),
+            "scored": int(counts.sum()),
+            "auroc": {name: auroc(clean[name][~held_out], attacked[name][counts]) for name in DETECTORS},
+            "detected": {name: _alarms(attacked[name][counts], limits[name]) for name in DETECTORS},
+            "survive": {name: share(_fooled(records, attacked[name])) for name in FILTERS},
+        }
+    return {
+        "threshold_images": int(held_out.sum()),
+        "clean_images": len(scored),
+        "thresholds": limits,
+        "false_alarms": {name: _alarms(clean[name][~held_out], limits[name]) for name in DETECTORS},
+        "clean_spoilt": {name: share((clean[name] != labels)[correct]) for name in FILTERS},
+        "methods": methods,
+    }
+
+
+def _alarms(scores: Scores, limit: float | None) -> Estimate:
+    return None if limit is None else share(scores > limit)
+
+
+def _fooled(records: Sequence[Record], classes: NDArray[Any]) -> NDArray[np.bool_]:
+    """A model that gives no answer has not been defended."""
+    return np.array(
+        [
+            said != record.label if record.target is None else said in (record.target, -1)
+            for record, said in zip(records, classes, strict=True)
+        ],
+        bool,
+    )
+
+
+class _Scanner:
+    def __init__(
+        self, run: Run, model: LoadedModel, batch_size: int | None, progress: Callable[[float], None], total: int
+    ) -> None:
+        self.run, self.device, self.progress, self.total, self.done = run, model.device, progress, total, 0
+        self.attacker = Attacker(model.network, batch_size=batch_size)
+
+    def measure(self, paths: Sequence[str]) -> Measures:
+        size = max(_BATCH_VALUES // int(np.prod(self.run.shape)), 1)
+        parts = [self._batch(paths[start : start + size]) for start in range(0, len(paths), size)]
+        return {name: np.concatenate([[], *(part[name] for part in parts)]) for name in (*DETECTORS, *FILTERS)}
+
+    def _batch(self, paths: Sequence[str]) -> Measures:
+        images = [self.run.image(path).transpose(1, 2, 0) for path in paths]
+        smoothed = self._probabilities([detectors.blurred(image) for image in images])
+        measures: Measures = {
+            "local": np.array([detectors.local_anomaly(image) for image in images]),
+            "spectrum": np.array([detectors.spectral_excess(image) for image in images]),
+            "smoothing": detectors.prediction_shift(self._probabilities(images), smoothed),
+        }
+        for name, filtered in FILTERS.items():
+            answers = self._probabilities([filtered(image) for image in images])
+            measures[name] = np.where(np.isfinite(answers).all(1), answers.argmax(1), -1)
+        self.done += len(paths)
+        self.progress(self.done / self.total)
+        return measures
+
+    def _probabilities(self, images: list[detectors.Pixels]) -> Scores:
+        batch = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).to(self.device)
+        return self.attacker.logits(batch).double().softmax(1).cpu().numpy()

@@ -1,0 +1,57 @@
+"""What the analyses store in a RUN, so that the report needs no model. docs/report.md describes the files."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinprick.errors import InputError
+from pinprick.runs import png
+from pinprick.runs.files import existing, inside, read_json, write_atomically, write_json
+from pinprick.runs.records import Record
+from pinprick.runs.stored import Run
+
+FORMAT = 1
+SALIENCY, DETECTION = "saliency.json", "detection.json"
+COUNTERFACTUAL = "counterfactual"
+View = TypeVar("View")
+
+
+def is_explanation(run: Run) -> bool:
+    return all(attack["method"] == COUNTERFACTUAL for attack in run.attacks.values())
+
+
+def write_findings(run: Run, name: str, findings: dict[str, Any]) -> None:
+    write_json(run.folder / name, {"format_version": FORMAT, **findings})
+
+
+def read_findings(run: Run, name: str, view: Callable[[dict[str, Any]], View]) -> View | None:
+    """What `view` makes of the file, or None if the run has no such file."""
+    if not (run.folder / name).exists():
+        return None
+    findings = read_json(existing(run.folder, name))
+    try:
+        if findings["format_version"] == FORMAT:
+            return view(findings)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        pass
+    raise InputError(f"{run.folder / name} is damaged, or from a later Pinprick: delete it, or upgrade.")
+
+
+def write_map(run: Run, record: Record, saliency: NDArray[np.float32]) -> None:
+    """Eight bits hold the square root of each value's share of the largest."""
+    values = np.nan_to_num(saliency, posinf=0)
+    levels = (255 * np.sqrt(values / (values.max() or 1))).round().astype(np.uint8)
+    write_atomically(inside(run.folder, _map_path(run, record)), png.encode(levels))
+
+
+def read_map(run: Run, record: Record) -> NDArray[np.float32]:
+    """(C, H, W); all zero if the run was stopped before its maps were made."""
+    if not (run.folder / _map_path(run, record)).exists():
+        return np.zeros(run.shape, np.float32)
+    return np.square(run.image(_map_path(run, record)), dtype=np.float32)
+
+
+def _map_path(run: Run, record: Record) -> str:
+    return f"saliency/{record.index}-{run.methods.index(record.method)}.png"

@@ -1,0 +1,116 @@
+"""The top of the page: one run's headline, its warnings, and what was attacked and how."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from pinprick.analysis.findings import is_explanation
+from pinprick.report.words import number, percent
+from pinprick.runs.headline import headline
+from pinprick.runs.stored import Run
+from pinprick.runs.summary import counted
+
+
+@dataclass
+class Figure:
+    title: str
+    value: str
+    detail: str
+    share: float | None = None
+
+
+@dataclass
+class Overview:
+    title: str
+    run: Run
+    scope: list[str]
+    figures: list[Figure]
+    sentences: list[str]
+    warnings: list[str]
+    facts: dict[str, Any]
+
+
+def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
+    """Runs side by side state their accuracy at the same budgets, where they have any in common."""
+    ladders = [[point["budget"] for point in run.summary["best"]["accuracy"] if point["budget"]] for run in runs]
+    shared = sorted(set.intersection(*map(set, ladders)))
+    found = []
+    for run, title, ladder in zip(runs, titles, ladders, strict=True):
+        summary, budgets = run.summary, shared or ladder
+        if is_explanation(run):
+            figures, sentences = _explained(run), []
+            warnings = [] if run.complete else summary["warnings"][:1]
+            warnings += [f"{counted(len(run.skipped), 'unreadable image')} skipped."] if run.skipped else []
+        else:
+            figures = _audited(run, {budgets[len(budgets) * third // 3] for third in range(3) if budgets})
+            sentences, warnings = headline(run, summary), summary["warnings"]
+        found.append(Overview(title, run, _scope(run), figures, sentences, warnings + run.diagnostics, _facts(run)))
+    return found
+
+
+def _audited(run: Run, budgets: set[int]) -> list[Figure]:
+    summary, best = run.summary, run.summary["best"]
+    measure = "Not turned" if run.targeted else "Accuracy" if summary["labelled"] else "Decisions kept"
+    points = {"Clean accuracy": summary["clean_accuracy"]} if summary["labelled"] else {}
+    for point in best["accuracy"]:
+        if point["budget"] in budgets:
+            points[f"{measure} at {counted(point['budget'], best['unit'])}"] = point
+    figures = [
+        Figure(title, percent(point["accuracy"]), f"{point['low']:.1%} to {point['high']:.1%}", point["accuracy"])
+        for title, point in points.items()
+    ]
+    size, attacked = f"{best['unit']}s", summary["images"] - best["misclassified"]
+    fooled = f"{best['success']:,} of {attacked:,} fooled"
+    return (
+        [*figures, Figure(f"Median {size} changed", number(best["median"][size]), fooled)] if summary["images"] else []
+    )
+
+
+def _explained(run: Run) -> list[Figure]:
+    asked = [record for record in run.records if record.target != record.label]
+    won = [record for record in asked if record.status == "success"]
+    figures = [Figure("Counterfactuals found", f"{len(won):,}", f"of {len(asked):,} asked for")]
+    if won:
+        region, peak = median(record.pixels for record in won), median(record.linf for record in won)
+        figures += [
+            Figure("Least confidence reached", percent(min(record.confidence for record in won)), "on the 8-bit image"),
+            Figure("Median region", percent(region / (run.shape[1] * run.shape[2])), f"{number(region)} pixels"),
+            Figure("Median largest change", f"{255 * peak:.0f}/255", "of any one value"),
+        ]
+    return figures
+
+
+def _scope(run: Run) -> list[str]:
+    """The threat that the figures are about."""
+    settings, attacks = run.settings, run.attacks.values()
+    targets = dict.fromkeys(_target(run, attack["target"]) for attack in attacks)
+    confidences = {attack["confidence"] for attack in attacks} - {None}
+    return [
+        f"{counted(run.summary['images'], 'image')} from {run.manifest['data']['name']}",
+        ", ".join(targets),
+        *(f"confidence {percent(confidence)}" for confidence in sorted(confidences)),
+        *(["regions only"] if set(run.structures.values()) == {"region"} and not is_explanation(run) else []),
+        *([f"budget {settings['budget']:,}"] if settings["budget"] is not None else []),
+        *([f"changes up to {255 * settings['max_change']:.3g}/255"] if settings["max_change"] is not None else []),
+        *(["inside a mask"] if settings["mask"] is not None else []),
+    ]
+
+
+def _target(run: Run, target: object) -> str:
+    if isinstance(target, int):
+        return f"target {run.class_name(target)}"
+    return "untargeted" if target is None else f"{target} target" if isinstance(target, str) else "a target per image"
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    manifest = run.manifest
+    facts = {
+        "Model": run.model_name,
+        "Preprocessing": manifest["model"]["preprocessing"],
+        "Images": "×".join(map(str, run.shape)),
+        "Labels": manifest["data"]["labels"] or "the model's own predictions",
+        "Device": manifest["device"],
+        "Searched as": ", ".join(filter(None, [manifest["form"], manifest["loop"]])),
+        "Seed": run.settings.get("seed"),
+    }
+    return {name: fact for name, fact in facts.items() if fact not in (None, "")}
