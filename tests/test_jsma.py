@@ -105,6 +105,13 @@ def test_with_few_steps_more_elements_move_in_each(net, batch):
     assert once.backwards.tolist() == [2] * 8
 
 
+def test_it_does_not_go_round_in_circles_on_moves_that_rounding_undoes(net, batch):
+    between_levels = batch[0][:2] - 0.3 / 255
+    result = pinprick.attack(net, between_levels, method="jsma", max_change=1 / 255, budget=10)
+    assert result.status == ["failure"] * 2
+    assert result.backwards.max() <= 2 * 2 * 11
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

@@ -27,7 +27,7 @@ _STEPS_WHEN_FULL = 50  # Growing goes on for so long after it could have taken e
 
 @dataclass
 class _Growth(Rows):
-    steps: int
+    steps: Tensor
     delta: Tensor
     chosen: Tensor  # m
     iteration: Tensor
@@ -50,8 +50,7 @@ class GreedyFool(Method):
     trials: int = setting(3000, "Attempts to drop a pixel, at most; each takes 10 to 20 forward passes.")
 
     def run(self, problem: Problem) -> None:
-        units = problem.movable.shape[1:].numel()
-        steps = min(self.steps or _MOST_GROWING_STEPS, units + _STEPS_WHEN_FULL)
+        steps = (problem.movable.sum((1, 2, 3)) + _STEPS_WHEN_FULL).clamp(max=self.steps or _MOST_GROWING_STEPS)
         nothing = torch.zeros_like(problem.movable)
         growth = _Growth(steps, torch.zeros_like(problem.images), nothing, problem.each(0), problem.each(False))
         growth = repeat(self._grow, problem, growth, steps, _grown)

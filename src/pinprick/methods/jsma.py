@@ -22,7 +22,12 @@ from pinprick.ops.pair_search import best_pair
 from pinprick.ops.selection import largest
 
 # The attempts of each direction, and for each attempt the signs that a move may have.
-_ATTEMPTS = {"either": [(1,), (-1,)], "increase": [(1,)], "decrease": [(-1,)], "both": [(1, -1)]}
+_ATTEMPTS: dict[str, list[tuple[int, ...]]] = {
+    "either": [(1,), (-1,)],
+    "increase": [(1,)],
+    "decrease": [(-1,)],
+    "both": [(1, -1)],
+}
 _WIDTHS = (64, 512, 4096)  # Of the pair search's shortlist. An image moves to the next when one proves too narrow.
 _CIFAR_ALLOWANCE = 308  # The elements that the published share allows at 3×32×32.
 
@@ -131,7 +136,8 @@ class Jsma(Method):
 def _available(problem: Problem, delta: Tensor, sign: int, may_add: Tensor) -> Tensor:
     """The elements that have room to move this way, and have not moved the other way."""
     room = sign * ((problem.high if sign > 0 else problem.low).flatten(1) - delta)
-    return (room > 0.01 * problem.limits.max_change) & torch.where(delta == 0, may_add, sign * delta > 0)
+    least = max(0.01 * problem.limits.max_change, 0.51 / LEVELS)  # Rounding would undo a shorter move.
+    return (room > least) & torch.where(delta == 0, may_add, sign * delta > 0)
 
 
 def _finished(problem: Problem, state: _State) -> Tensor:
