@@ -20,7 +20,7 @@ class Ledger(Rows):
     slack: Tensor  # The extra margin asked of the search form, since it last misled.
     forwards: Tensor
     backwards: Tensor
-    blind: Tensor  # Backward passes whose gradient was zero or not finite.
+    blind: Tensor  # Backward passes whose gradient held nothing but zeros and values that are not finite.
     broken: Tensor  # Whether a logit or a gradient was ever not finite.
 
     @classmethod

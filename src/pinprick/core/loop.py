@@ -5,6 +5,7 @@ can be captured it never waits for the host: no `.item()`, no boolean indexing, 
 function or a settings object's method, not a closure, so that its graph is found again for the next batch.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,11 +26,15 @@ def repeat(
     state: State,
     steps: int | Tensor,
     finished: Callable[[Problem, State], Tensor] | None = None,
+    *,
+    allowance: float | Tensor = math.inf,
+    price: float = 1.0,
 ) -> State:
     """The state after `steps` steps (one number, or one per image).
 
     An image leaves early once `finished` says so or its budget is met. On a GPU that is noticed only at the end of a
-    stretch, so a step must do no harm to a finished image.
+    stretch, so a step must do no harm to a finished image. No step is taken, at its `price`, that could bring the
+    ledger's `spent` above `allowance`.
     """
 
     def done(part: Problem, its_state: State) -> Tensor:
@@ -38,8 +43,13 @@ def repeat(
 
     state = state.map(torch.clone)
     left = problem.each(0) + steps
-    while len(rows := ((left > 0) & ~done(problem, state)).nonzero()[: problem.engine.batch_size, 0]):
-        most = min(STRETCH, int(left[rows].min()))
+    confirmation = 0 if problem.engine.exact else problem.engine.draws / 3
+    while True:
+        room = torch.minimum(left, (allowance - confirmation - problem.ledger.spent) / price + 1e-3)
+        rows = ((room >= 1) & ~done(problem, state)).nonzero()[: problem.engine.batch_size, 0]
+        if len(rows) == 0:
+            return state
+        most = min(STRETCH, int(room[rows].min()))
         held = state.take(rows)
         with problem.only(rows) as part:
             taken = part.engine.graphs.advance(step, part, held, most) if rows.is_cuda else 0
@@ -51,4 +61,3 @@ def repeat(
         state.put(rows, held)
         left[rows] -= taken
         problem.engine.on_steps(taken * len(rows))
-    return state

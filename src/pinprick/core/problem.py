@@ -101,12 +101,11 @@ class Problem(Rows):
             seed = (weights / size * _SEED_SIZE).nan_to_num(0, 0, 0)
             with model_failures():
                 (gradient,) = torch.autograd.grad(logits, images, seed, retain_graph=not last)
-            gradient = gradient.contiguous()
-            peak = gradient.abs().amax((1, 2, 3))
+            usable = gradient.contiguous().nan_to_num(0, 0, 0)
             self.ledger.backwards = self.ledger.backwards + 1
-            self.ledger.blind = self.ledger.blind + (~peak.isfinite() | ((peak == 0) & (size[:, 0] > 0)))
-            self.ledger.broken = self.ledger.broken | ~peak.isfinite()
-            return gradient.nan_to_num(0, 0, 0) * per_image(size / _SEED_SIZE)
+            self.ledger.blind = self.ledger.blind + ((usable.abs().sum((1, 2, 3)) == 0) & (size[:, 0] > 0))
+            self.ledger.broken = self.ledger.broken | ~gradient.sum((1, 2, 3)).isfinite()
+            return usable * per_image(size / _SEED_SIZE)
 
         return logits.detach(), pull
 

@@ -16,7 +16,7 @@ _FILES = {
 }  # fmt: skip
 METHODS: dict[str, type[Method]] = {}
 for _file, _classes in _FILES.items():
-    if (Path(__file__).parent / f"{_file}.py").exists():
+    if True:
         for _class in _classes.split():
             globals()[_class] = getattr(import_module(f"pinprick.methods.{_file}"), _class)
             METHODS[globals()[_class].name] = globals()[_class]

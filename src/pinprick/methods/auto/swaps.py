@@ -1,0 +1,65 @@
+"""Local search on scores alone: swap a few units for others, and keep the swap if the margin falls."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.core.structure import Structure
+from pinprick.methods.auto import regions
+from pinprick.methods.auto.tune import T
+from pinprick.ops.box_filter import local_mean
+from pinprick.ops.selection import largest
+
+
+@dataclass
+class _Walk(Rows):
+    delta: Tensor  # The nearest miss.
+    shortfall: Tensor
+    appeal: Tensor  # How likely each unit is to be tried.
+    upwards: Tensor  # How likely each value is then to go to the top of its box, and not to the bottom.
+    stride: Tensor  # The share of the units that one move swaps or drops.
+
+
+def swap(problem: Problem, delta: Tensor, appeal: Tensor, upwards: Tensor, allowance: float | Tensor) -> None:
+    """Walk from `delta` until the allowance is spent."""
+    walk = _Walk(delta, problem.each(math.inf), appeal, upwards, problem.each(0.2))
+    repeat(_step, problem, walk, 2**40, lambda part, _: part.ledger.cost <= 1, allowance=allowance, price=1 / 3)
+
+
+def _step(problem: Problem, walk: _Walk) -> None:
+    structure, ledger = problem.structure, problem.ledger
+    members = structure.changed(walk.delta)
+    size = members.sum((1, 2, 3))
+    moved = (walk.stride * size * torch.rand_like(walk.stride)).floor() + 1
+
+    # Without a success, grow up to the budget. With one, stay just below it.
+    room = torch.minimum(problem.movable.sum((1, 2, 3)), problem.each(problem.limits.budget or 2**62))
+    wanted = torch.where(problem.found, torch.minimum(size, structure.count(ledger.best) - 1), size + moved + size // 4)
+    wanted = torch.where(walk.shortfall < 0, size - moved, wanted).clamp(min=1).minimum(room)
+    kept_count = torch.where(wanted == size, size - moved, torch.minimum(wanted, size)).clamp(min=0)
+
+    luck = torch.rand_like(walk.appeal) + 1e-6
+    appeal = walk.appeal
+    if structure is Structure.REGION:
+        # Blobs lose their loosest pixels and grow at their edges.
+        closeness = local_mean(members.float(), 1)
+        luck, appeal = luck * (closeness + 0.01), appeal * (closeness + 1e-6)
+    kept = largest(luck * members, kept_count) & members
+    draw = appeal / torch.empty_like(appeal).exponential_()
+    added = largest(torch.where(problem.movable & ~kept, draw, -1), wanted - kept_count)
+    up = ((torch.rand_like(walk.delta) < walk.upwards) & (problem.high > 0)) | (problem.low == 0)
+    delta = torch.where(added, torch.where(up, problem.high, problem.low), walk.delta * kept)
+
+    logits = problem.logits(delta)
+    problem.record(delta, logits, regions.cost(delta) if structure is Structure.REGION else None)
+    shortfall = problem.shortfall(logits).nan_to_num(math.inf)
+    too_large = problem.found & (size >= structure.count(ledger.best)) & (walk.shortfall >= 0)
+    better = (shortfall <= walk.shortfall.clamp(min=0)) | too_large | ((walk.shortfall < 0) & (moved == 1))
+    walk.delta = torch.where(per_image(better), delta, walk.delta)
+    walk.shortfall = torch.where(better, shortfall, walk.shortfall)
+    walk.stride = (walk.stride * torch.where(better, 1.3, 0.9)).clamp(1e-3, 0.5)
