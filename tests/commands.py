@@ -1,10 +1,14 @@
 """Runs the command in this process, and writes the files that it is given."""
 
+import csv
 import io
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from pinprick.cli import main
@@ -35,3 +39,24 @@ def write_model(folder, net, body="return net", name="model"):
         f"    net.load_state_dict(load_file(Path(__file__).with_suffix('.safetensors')))\n    {body}\n"
     )
     return f"{folder / name}.py:load"
+
+
+def as_bytes(images):
+    return (images * 255).round().byte().numpy()
+
+
+def write_folders(root, images, folders):
+    """Image i as FOLDER/i.png."""
+    for at, (image, folder) in enumerate(zip(as_bytes(images), np.asarray(folders).astype(str), strict=True)):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.transpose(1, 2, 0).squeeze()).save(root / folder / f"{at}.png")
+    return root
+
+
+def read_rows(run):
+    with (run / "results.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def read_png(path):
+    return torch.from_numpy(np.array(Image.open(path))).permute(2, 0, 1) / 255

@@ -1,6 +1,7 @@
 """The `pinprick` command. Nothing here imports torch until a command runs, so that --help answers at once."""
 
 import sys
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -35,6 +36,7 @@ def _start(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit status 0 is done, 1 a failed check or run, and 2 a wrong call or bad input."""
+    warnings.filterwarnings("ignore", ".*decompression bomb")  # We state and enforce a limit of our own.
     try:
         status = app(arguments, prog_name="pinprick", standalone_mode=False)
     except InputError as error:

@@ -42,6 +42,7 @@ def carry_out(
     allow_chance: bool = False,
 ) -> Run:
     """Begin or continue the run, and return it once it is complete and has its report."""
+    from pinprick.analysis.interpretability import add_saliency
     from pinprick.report import write_report
 
     store, worker = Store(Path(out).expanduser()), Worker(plan, model, feed.classes.count, batch_size, form)
@@ -57,6 +58,7 @@ def carry_out(
         store.publish()
         with store.lock():
             if not (store.folder / REPORT).exists() or _older_than_results(store.folder):
+                add_saliency(read_run(store.folder), model, batch_size)
                 write_report([store.folder])
     except InputError:
         store.withdraw()

@@ -1,5 +1,6 @@
 """A RUN as it lies on disk. Opening one runs no code and follows no path out of the folder."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from pinprick.errors import InputError
 from pinprick.runs import png
 from pinprick.runs.files import existing, read_json
 from pinprick.runs.records import STATUSES, Record, read_csv
-from pinprick.sources.preprocessing import Pixels
+from pinprick.sources.preprocessing import MOST_PIXELS, Pixels
 
 FORMAT = 1
 MANIFEST, RESULTS, SUMMARY, REPORT, MASK = "run.json", "results.csv", "summary.json", "report.html", "mask.png"
@@ -128,8 +129,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if version != FORMAT:
         raise InputError(f"{folder} has format version {version!r}, and this Pinprick reads {FORMAT}: upgrade it.")
-    if (wrong := _misfit(manifest, _FORM)) is not None or len(manifest["data"]["shape"]) != 3:
-        raise InputError(f"{folder / MANIFEST} is damaged at {(wrong or '.data.shape')[1:]}.")
+    if (wrong := _misfit(manifest, _FORM)) is not None:
+        raise InputError(f"{folder / MANIFEST} is damaged at {wrong[1:]}.")
+    shape = manifest["data"]["shape"]
+    if len(shape) != 3 or min(shape) < 1 or math.prod(shape) > MOST_PIXELS:
+        raise InputError(f"{folder / MANIFEST} is damaged at data.shape.")
     return dict(manifest)
 
 

@@ -37,7 +37,8 @@ def class_names_of(data: Any) -> list[str] | None:
 
 def _pairs(data: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(data, DataLoader):
-        items = iter(_in_order(data))
+        with torch.random.fork_rng([]):  # A loader draws its workers' seed from the caller's generator.
+            items = iter(_in_order(data))
     elif isinstance(data, Tensor | np.ndarray) or (isinstance(data, tuple) and _is_batch(data[0])):
         items = iter([data])
     elif isinstance(data, IterableDataset) or not hasattr(data, "__len__"):

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from pinprick.arguments import MOST_VALUES, as_count
@@ -23,12 +22,13 @@ from pinprick.sources import datasets, labelling
 from pinprick.sources.classes import Classes
 from pinprick.sources.models import LoadedModel
 from pinprick.sources.paths import path_sources
-from pinprick.sources.preprocessing import Content, Pixels, Preprocessing, UnreadableError
+from pinprick.sources.preprocessing import Pixels, Preprocessing, UnreadableError
 from pinprick.sources.samples import Naming, Sample, Source
 
 THREADS = min(8, os.cpu_count() or 1)
 OTHER_SHAPE = "its shape is"
 _FIRST_LOOK = 4
+_DIGEST_BYTES = 32
 
 
 @dataclass
@@ -47,13 +47,16 @@ class Feed:
     preprocessing: Preprocessing
     shape: tuple[int, int, int]
     classes: Classes
-    count: int
     labels: list[int] | None
     labels_from: str | None
-    sha256: str  # Of every image's name and undecoded content.
+    digests: bytes  # Of each image's name and undecoded content, one after another.
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.digests) // _DIGEST_BYTES
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.digests).hexdigest()
 
     @property
     def labelled(self) -> bool:
@@ -61,31 +64,37 @@ class Feed:
 
     def batches(self, size: int, starts: Container[int] | None = None) -> Iterator[Batch]:
         """Batches of `size` positions, or only those that begin at `starts`. Unreadable images leave gaps."""
-        groups = groupby(enumerate(_stream(self.sources, self.count)), lambda numbered: numbered[0] // size * size)
+        groups = groupby(enumerate(_stream(self.sources, len(self))), lambda numbered: numbered[0] // size * size)
         return self._decoded(list(group) for start, group in groups if starts is None or start in starts)
 
     def everything(self) -> Batch:
-        return next(self.batches(self.count))
+        return next(self.batches(len(self)))
 
     def spread(self, most: int) -> Batch:
         """Up to `most` images from all over the data, which may be sorted by class."""
-        wanted = set(np.random.default_rng(0).choice(self.count, min(most, self.count), replace=False).tolist())
-        chosen = (numbered for numbered in enumerate(_stream(self.sources, self.count)) if numbered[0] in wanted)
+        wanted = set(np.random.default_rng(0).choice(len(self), min(most, len(self)), replace=False).tolist())
+        chosen = (numbered for numbered in enumerate(_stream(self.sources, len(self))) if numbered[0] in wanted)
         return next(self._decoded([list(chosen)]))
 
     def _decoded(self, groups: Iterable[list[tuple[int, Sample]]]) -> Iterator[Batch]:
         with ThreadPoolExecutor(THREADS) as pool:
             ready = None
             for group in groups:
-                ahead = [(index, sample.name, pool.submit(self._pixels, sample.content)) for index, sample in group]
+                ahead = [(index, sample.name, pool.submit(self._pixels, index, sample)) for index, sample in group]
                 if ready is not None:
                     yield self._batch(ready)
                 ready = ahead
             if ready is not None:
                 yield self._batch(ready)
 
-    def _pixels(self, content: Content) -> Pixels:
-        pixels = self.preprocessing.apply(content, self.shape[0])
+    def _pixels(self, index: int, sample: Sample) -> Pixels:
+        # Labels go by position, so data that shuffles or changes would be attacked under the wrong ones.
+        if not self.digests.startswith(_digest(sample), index * _DIGEST_BYTES):
+            raise InputError(
+                f"{sample.name} changed since it was first read: give data that stays the same on every pass, "
+                "with no shuffling or random transform."
+            )
+        pixels = self.preprocessing.apply(sample.content, self.shape[0])
         if pixels.shape != self.shape:
             raise UnreadableError(f"{OTHER_SHAPE} {_times(pixels.shape)}, not {_times(self.shape)}")
         return pixels
@@ -119,11 +128,11 @@ def open_feed(data: Any, model: LoadedModel, labels: Any = None, limit: int | No
         if labels is None or source.naming is Naming.NOTES:
             known = labelling.named_after(known, source.class_names, source.naming is Naming.NOTES)
 
-    digest, images, found = hashlib.sha256(), [], []
+    digests, images, found = bytearray(), [], []
     for source in sources:
         translate = labelling.translation(source, known) if labels is None else lambda label: None
         for sample in _stream([source], None if limit is None else limit - len(images)):
-            digest.update(sample.name.encode() + b"\0" + _digest(sample.content))
+            digests += _digest(sample)
             images.append(sample.name)
             found.append(None if sample.label is None else translate(sample.label))
     origin = ", ".join(dict.fromkeys(source.labels_from for source in sources))
@@ -131,16 +140,7 @@ def open_feed(data: Any, model: LoadedModel, labels: Any = None, limit: int | No
         given, known = labelling.given_labels(labels, images, len(images) != limit, known)
         found, origin = list(given), Path(labels).name if isinstance(labels, str | Path) else "the caller"
     checked = _checked(found, images, count)
-    return Feed(
-        sources,
-        model.preprocessing,
-        shape,
-        known,
-        len(images),
-        checked,
-        origin if checked else None,
-        digest.hexdigest(),
-    )
+    return Feed(sources, model.preprocessing, shape, known, checked, origin if checked else None, bytes(digests))
 
 
 def _stream(sources: list[Source], limit: int | None) -> Iterator[Sample]:
@@ -175,14 +175,14 @@ def _first_look(samples: Iterator[Sample], model: LoadedModel) -> tuple[tuple[in
     raise InputError(f"{refusals[0]}{' Give --size N to resize them.' if resizable else ''}")
 
 
-def _digest(content: Content) -> bytes:
+def _digest(sample: Sample) -> bytes:
+    content, digest = sample.content, hashlib.sha256(sample.name.encode() + b"\0")
     if isinstance(content, Path):
-        with suppress(OSError), content.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-        return b"unreadable"
-    if isinstance(content, Image.Image | np.ndarray):
-        content = str(np.shape(content)).encode() + content.tobytes()
-    return hashlib.sha256(content).digest()
+        with suppress(OSError), content.open("rb") as file:  # It will be named as unreadable when it is decoded.
+            hashlib.file_digest(file, lambda: digest)
+    else:
+        digest.update(content if isinstance(content, bytes) else f"{np.shape(content)}".encode() + content.tobytes())
+    return digest.digest()
 
 
 def _checked(labels: list[int | None], images: list[str], count: int) -> list[int] | None:

@@ -6,12 +6,16 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 
 from pinprick.errors import InputError
 from pinprick.sources.classes import Classes, whole_number
 from pinprick.sources.words import read_text
 
+Table = list[tuple[int, list[str]]]  # The rows that hold anything, with their line numbers.
+
+_MOST_TITLE_ROWS = 100
 _SEPARATORS = ",;\t| "
 _IMAGE_HEADS = (
     "image", "imagepath", "filepath", "path", "filename", "file", "imagename", "imagefile", "img", "photo", "imageid",
@@ -69,33 +73,44 @@ def read_labels(path: Path, images: list[str], whole: bool, classes: Classes) ->
 def _entries(path: Path, classes: Classes) -> list[Entry]:
     text = read_text(path, "--labels")
     tables = [_table(text, separator, path) for separator in _SEPARATORS]
-    for table in tables:
-        for at, (_, cells) in enumerate(table[:100]):
-            heads = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-            image, label = (
-                next((heads.index(head) for head in known if head in heads), None)
-                for known in (_IMAGE_HEADS, _LABEL_HEADS)
-            )
-            if image is not None and label is not None and table[at + 1 :]:
-                rows = [(line, cells + [""] * len(heads)) for line, cells in table[at + 1 :]]
-                return [Entry(line, cells[image], cells[label]) for line, cells in rows]
-
-    # No header that we know: the columns must speak for themselves.
-    filled = [[(line, [cell for cell in cells if cell]) for line, cells in table] for table in tables]
-    if all(classes.matches(cells[0]) and len(cells) == 1 for _, cells in filled[1][1:]) and filled[1]:
-        headed = not classes.matches(filled[1][0][1][0]) and len(filled[1]) > 1
-        if headed or len(filled[1]) > 1 or classes.matches(filled[1][0][1][0]):
-            return [Entry(line, None, cells[0]) for line, cells in filled[1][headed:]]
-    for table in filled:
-        pairs = [(line, cells) for line, cells in table if len(cells) == 2]
-        if 2 * len(pairs) > len(table):
-            known = [sum(bool(classes.matches(cells[column])) for _, cells in pairs) for column in (0, 1)]
-            label = 0 if known[0] > known[1] and _is_file_name(pairs[-1][1][1]) else 1
-            return [Entry(line, cells[1 - label], cells[label]) for line, cells in pairs]
+    for read in (_under_header, _bare_list, _two_columns):
+        for table in tables:
+            if entries := read(table, classes):
+                return entries
     raise InputError(f"{path} is not a table of labels: give it two columns, headed 'image' and 'label'.")
 
 
-def _table(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+def _under_header(table: Table, classes: Classes) -> list[Entry]:
+    for at, (_, header) in enumerate(table[:_MOST_TITLE_ROWS]):
+        heads = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+        images, labels = (
+            [heads.index(head) for head in known if head in heads] for known in (_IMAGE_HEADS, _LABEL_HEADS)
+        )
+        if images and labels:
+            rows = [(line, cells + [""] * len(heads)) for line, cells in table[at + 1 :]]
+            label = max(labels, key=lambda column: sum(bool(classes.matches(cells[column])) for _, cells in rows))
+            return [Entry(line, cells[images[0]], cells[label]) for line, cells in rows]
+    return []
+
+
+def _bare_list(table: Table, classes: Classes) -> list[Entry]:
+    rows = [(line, ",".join(filter(None, cells)), len(cells) - cells.count("")) for line, cells in table]
+    rows = list(dropwhile(lambda row: not classes.matches(row[1]), rows))
+    if 2 * len(rows) < len(table) or not all(filled == 1 and "," not in label for _, label, filled in rows):
+        return []
+    return [Entry(line, None, label) for line, label, _ in rows]
+
+
+def _two_columns(table: Table, classes: Classes) -> list[Entry]:
+    pairs = [(line, filled) for line, cells in table if len(filled := list(filter(None, cells))) == 2]
+    if 2 * len(pairs) <= len(table):
+        return []
+    known = [sum(bool(classes.matches(cells[column])) for _, cells in pairs) for column in (0, 1)]
+    label = 0 if known[0] >= known[1] and _is_file_name(pairs[-1][1][1]) else 1
+    return [Entry(line, cells[1 - label], cells[label]) for line, cells in pairs]
+
+
+def _table(text: str, separator: str, path: Path) -> Table:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
     try:
         rows = [(reader.line_num, [_cell(cell) for cell in cells]) for cells in reader]

@@ -1,7 +1,6 @@
 """From a file's bytes or an array to the 8-bit image that the model is given."""
 
 import io
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,6 @@ MOST_PIXELS = 128_000_000  # In a photo, before or during resizing.
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Not every format that Pillow knows: some, such as EPS, start another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS is the limit instead.
 
 
 class UnreadableError(Exception):
