@@ -1,0 +1,105 @@
+"""`pinprick harden`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pinprick.cli import options
+from pinprick.cli.attack import AllowChance
+from pinprick.cli.options import option
+from pinprick.cli.terminal import say, say_table
+
+if TYPE_CHECKING:
+    from pinprick.hardening import Hardened
+
+Out = Annotated[Path, option("--out", "FOLDER", "For the model and its audit. The same command continues the job.")]
+Budget = Annotated[int, option("--budget", "K", "Withstand changes of up to K pixels or elements.")]
+Structure = Annotated[str | None, option("--structure", "S", "element, pixel or region. Default: pixel.")]
+Loss = Annotated[str | None, option("--loss", "L", "sat or strades. Default: sat.")]
+Beta = Annotated[float | None, option("--beta", "B", "The weight of sTRADES's divergence. Default: 6.")]
+Method = Annotated[str, option("--method", "NAME", "The inner attack: top-k (default), or any gradient method.")]
+Steps = Annotated[int | None, option("--steps", "N", "Of the inner attack. Default: 1 for top-k, otherwise 10.")]
+TrainBudget = Annotated[int | None, option("--train-budget", "K", "The inner attack's budget. Default: 4 × --budget.")]
+Epochs = Annotated[float | None, option("--epochs", "N", "Default: as many as make 150,000 examples, from 1 to 30.")]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Images per update, over all processes. Default: 64.")]
+Rate = Annotated[float | None, option("--rate", "R", "The learning rate, relative to the weights. Default: 0.02.")]
+Augment = Annotated[bool, typer.Option("--augment", help="Shift and mirror the training images.")]
+Precision = Annotated[str | None, option("--precision", "P", "fp32, bf16 or fp16. Default: the device's quickest.")]
+HeldOut = Annotated[str | None, option("--held-out", "DATA", "Images to judge on. Default: a tenth of DATA.")]
+AuditImages = Annotated[int | None, option("--audit-images", "N", "Held-out images to attack. Default: 100.")]
+AuditSteps = Annotated[int | None, option("--audit-steps", "N", "The effort of auto in the audit. Default: 1000.")]
+
+
+def harden(
+    data: options.Data,
+    model: options.Model,
+    budget: Budget,
+    out: Out,
+    structure: Structure = None,
+    max_change: options.MaxChange = None,
+    loss: Loss = None,
+    beta: Beta = None,
+    method: Method = "top-k",
+    steps: Steps = None,
+    train_budget: TrainBudget = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    rate: Rate = None,
+    augment: Augment = False,
+    precision: Precision = None,
+    held_out: HeldOut = None,
+    audit_images: AuditImages = None,
+    audit_steps: AuditSteps = None,
+    limit: options.Limit = None,
+    labels: options.Labels = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    allow_chance: AllowChance = False,
+    device: options.Device = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Fine-tune a copy of a model against sparse changes, and audit it before and after."""
+    reach = options.fraction(max_change, "--max-change")
+
+    from pinprick import hardening
+    from pinprick.runs.runner import place_in_team
+
+    hardened = hardening.harden(
+        model, data, out, budget, structure=structure and structure.lower(), max_change=reach, loss=loss, beta=beta,
+        method=method, steps=steps, train_budget=train_budget, epochs=epochs, batch_size=batch_size, rate=rate,
+        augment=augment, precision=precision and precision.lower(), held_out=held_out, audit_images=audit_images,
+        audit_steps=audit_steps, seed=seed, labels=labels, classes=classes, limit=limit, mean=mean, std=std, size=size,
+        device=device, allow_chance=allow_chance,
+    )  # fmt: skip
+    if place_in_team()[0] == 0:
+        _show(hardened, budget)
+        if hardened.collapsed:
+            raise typer.Exit(1)
+
+
+def _show(hardened: "Hardened", budget: int) -> None:
+    from pinprick.hardening.saved import REPORT, WEIGHTS
+    from pinprick.runs.summary import counted
+
+    both, unit = (hardened.before, hardened.after), hardened.after.unit
+    robust = ["{:.1%} ({:.1%} to {:.1%})".format(each.robust_accuracy, *each.robust_interval) for each in both]
+    needed = ["-" if each.median_needed is None else f"{each.median_needed:g}" for each in both]
+    say_table([
+        ["", "before", "after"],
+        ["Clean accuracy", *(f"{each.clean_accuracy:.1%}" for each in both)],
+        [f"Accuracy with at most {counted(budget, unit)} changed", *robust],
+        [f"Median {unit}s needed", *needed],
+    ])  # fmt: skip
+    say(
+        f"Each of {counted(hardened.after.images, 'held-out image')} counts with the better of auto and sparse-rs, "
+        "and intervals are 95%. An attack gives only an upper bound on robustness."
+    )
+    for warning in hardened.warnings:
+        say(f"Warning: {warning}")
+    say(f"Weights: {hardened.folder / WEIGHTS}")
+    say(f"Model: {shlex.quote(str(hardened.spec))}")
+    say(f"Report: {hardened.folder / REPORT}")

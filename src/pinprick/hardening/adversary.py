@@ -1,0 +1,118 @@
+"""The inner attack. Training wants the strongest change within a budget, whether or not it fools the model."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
+
+from pinprick.core.classifier import Classifier, evaluation_mode, model_failures
+from pinprick.core.engine import Engine
+from pinprick.core.goal import Goal
+from pinprick.core.ledger import Ledger
+from pinprick.core.limits import Limits, changed_image
+from pinprick.core.problem import Problem, Pullback
+from pinprick.core.rows import per_image
+from pinprick.core.structure import Structure
+from pinprick.core.verdict import tolerance
+from pinprick.errors import InputError
+from pinprick.hardening.recipe import TOP_K, Recipe
+from pinprick.ops.selection import largest
+
+_OUT_OF_REACH = 1e4  # Added to the margin that a success needs, so that no method stops or shrinks its change.
+
+
+class Adversary:
+    """Attacks the weights as they are at each call, in evaluation mode. On a GPU a method keeps its graphs."""
+
+    def __init__(self, classifier: Classifier, recipe: Recipe, budget: int, batch_size: int) -> None:
+        self.engine, self.recipe, self.budget = Engine(classifier, classifier, batch_size), recipe, budget
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        recipe, engine = self.recipe, self.engine
+        limits = Limits(recipe.structure, self.budget, recipe.max_change, torch.ones_like(images, dtype=torch.bool))
+        with torch.no_grad(), evaluation_mode(engine.own.model):
+            if recipe.method is None:
+                return changed_image(images, self._top_k(images, labels, limits))
+            logits = engine.own(images)
+            goal = Goal(labels, tolerance(logits, engine.own.resolution), targeted=False)
+            problem = _Sparring.pose(engine, goal, limits, images, logits)
+            problem.ledger = ledger = _Strongest.keeping(images)
+            recipe.method.run(problem)
+        if not ledger.strongest.any():
+            raise InputError(
+                f"{recipe.method.name} changes no image in {recipe.steps} steps: raise steps, or use method {TOP_K!r}."
+            )
+        return changed_image(images, ledger.strongest)
+
+    def _top_k(self, images: Tensor, labels: Tensor, limits: Limits) -> Tensor:
+        """Half of the budget goes to random corners. The rest goes where the gradients so far promise the most.
+
+        The random half keeps a model from learning to mislead the one gradient at the clean image.
+        """
+        low, high = limits.box(images)
+        goal, structure = Goal(labels, torch.zeros_like(labels), targeted=False), limits.structure
+        corners = torch.where(torch.rand_like(images) < 0.5, low, high)
+        delta = start = corners * self._best(torch.rand_like(structure.total(images)), self.budget // 2)
+        ascent = torch.zeros_like(images)
+        for _ in range(self.recipe.steps):
+            with torch.enable_grad(), model_failures():
+                changed = (images + delta).requires_grad_()
+                logits = self.engine.own(changed)
+                loss = goal.others(logits).logsumexp(1) - goal.own(logits)
+                ascent = ascent / 2 + torch.autograd.grad(loss.sum(), changed)[0].nan_to_num(0, 0, 0)
+            corners = torch.where(ascent > 0, high, low)
+            gains = structure.total(ascent * (corners - start))
+            delta = torch.where(self._best(gains, self.budget - self.budget // 2), corners, start)
+        return delta
+
+    def _best(self, scores: Tensor, count: int) -> Tensor:
+        if self.recipe.structure is Structure.REGION:
+            # The peaks of a map that is blurred over about `count` pixels are compact blobs.
+            reach = math.ceil(math.sqrt(count) / 2)
+            for _ in range(3):
+                scores = avg_pool2d(scores, 2 * reach + 1, 1, reach, count_include_pad=False)
+        return largest(scores, scores.new_full((len(scores),), count), count)
+
+
+@dataclass
+class _Strongest(Ledger):
+    strongest: Tensor
+    its_margin: Tensor
+
+    @classmethod
+    def keeping(cls, images: Tensor) -> "_Strongest":
+        blank = Ledger.blank(images)
+        blank.slack += _OUT_OF_REACH
+        return cls(**vars(blank), strongest=torch.zeros_like(images), its_margin=blank.cost.clone())
+
+
+@dataclass
+class _Sparring(Problem):
+    """A problem that is never solved. Of all the changes that a method tries, it keeps the one of lowest margin."""
+
+    ledger: _Strongest
+
+    def logits(self, delta: Tensor) -> Tensor:
+        logits = super().logits(delta)
+        tried = zip(delta.unbind(1), logits.unbind(1), strict=True) if delta.ndim == 5 else [(delta, logits)]
+        for candidate, its_logits in tried:
+            self._consider(candidate, its_logits)
+        return logits
+
+    def linearise(self, delta: Tensor) -> tuple[Tensor, Pullback]:
+        logits, pull = super().linearise(delta)
+        self._consider(delta.detach(), logits)
+        return logits, pull
+
+    def _consider(self, delta: Tensor, logits: Tensor) -> None:
+        budget, ledger, delta = self.limits.budget, self.ledger, self.rounded(delta)
+        assert budget is not None
+        size = self.structure.count(delta)
+        # A change that is too large is cut down to its largest units. Its margin is then unknown, so it ranks last.
+        cut = delta * largest(self.structure.total(delta.square()), self.each(budget), budget)
+        margin = self.goal.margin(logits) + _OUT_OF_REACH * (size > budget)
+        better = (margin < ledger.its_margin) & (size > 0)
+        ledger.strongest = torch.where(per_image(better), cut, ledger.strongest)
+        ledger.its_margin = torch.where(better, margin, ledger.its_margin)

@@ -1,0 +1,145 @@
+"""Whether hardening worked, judged on held-out images by attacks that training never saw."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from pinprick.attacker import Attacker
+from pinprick.core.classifier import evaluation_mode, isolated
+from pinprick.core.structure import Structure
+from pinprick.hardening.adversary import Adversary
+from pinprick.hardening.examples import Examples
+from pinprick.hardening.learner import Learner
+from pinprick.hardening.recipe import Recipe, Schedule
+from pinprick.methods.auto import Auto
+from pinprick.methods.sparse_rs import SparseRs
+from pinprick.runs.plan import Attack, Plan
+from pinprick.runs.records import Record
+from pinprick.runs.runner import carry_out
+from pinprick.runs.stored import Run
+from pinprick.runs.summary import best_records, interval, size_of, standing, unit_of
+from pinprick.sources.feed import open_feed
+from pinprick.sources.models import LoadedModel
+
+FULL_EFFORT = 1000  # Steps of auto.
+_QUERIES_PER_STEP = 3  # Of sparse-rs: as much work as auto has.
+_TOLERABLE_LOSS = 0.08  # Of clean accuracy.
+_MASKED_SHARE = 0.2  # Of the images. With honest gradients, random search next to never needs less than auto.
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of one model. Robustness is the worst case over both attacks, in which an inconclusive image has none."""
+
+    clean_accuracy: float  # On all held-out images.
+    commonest_answer: float  # The share of them that get the model's commonest answer.
+    images: int  # The held-out images that were attacked, to which the rest refers.
+    unit: str
+    robust_accuracy: float  # With at most the budget changed.
+    robust_interval: tuple[float, float]
+    median_needed: float | None  # Over the images classified correctly; None if there are none, or most resisted.
+    masked_share: float  # Of those images: where sparse-rs needed under two thirds of what auto did.
+    inconclusive: int
+
+
+@dataclass(frozen=True)
+class Audit:
+    held_out: Examples
+    class_names: list[str] | None
+    recipe: Recipe
+    count: int  # Of the images to attack.
+    steps: int
+
+    def figures(self, model: LoadedModel, out: Path) -> Figures:
+        """Attack the model into the RUN folder `out`."""
+        recipe, held_out = self.recipe, self.held_out
+        # Sparse-RS has no regions. Scattered pixels are the wider threat, so they can only make the audit harsher.
+        scattered = Structure.PIXEL if recipe.structure is Structure.REGION else recipe.structure
+        attacks = [
+            Attack(Auto.name, Auto(steps=self.steps), recipe.structure.value),
+            Attack(SparseRs.name, SparseRs(steps=_QUERIES_PER_STEP * self.steps), scattered.value),
+        ]
+        plan = Plan(attacks, None if recipe.max_change == 1 else recipe.max_change, seed=recipe.seed)
+        attacked = held_out.take(held_out.rows[: self.count], torch.device("cpu"))
+        run = carry_out(plan, model, open_feed(attacked, model, classes=self.class_names), out, allow_chance=True)
+
+        attacker = Attacker(model.network)
+        answers = [attacker.logits(images).argmax(1).cpu() for images, _ in held_out.first(len(held_out), model.device)]
+        return figures_of(run, recipe.budget, torch.cat(answers), torch.tensor(held_out.labels[held_out.rows]))
+
+    def survivors(self, learner: Learner, schedule: Schedule) -> float:
+        """The accuracy under the inner attack, at its own budget."""
+        adversary = Adversary(learner.classifier, self.recipe, schedule.train_budget, schedule.batch_size)
+        with isolated(learner.device, self.recipe.seed), evaluation_mode(learner):
+            correct = [
+                learner(adversary(images, labels)).argmax(1) == labels
+                for images, labels in self.held_out.first(self.count, learner.device, schedule.batch_size)
+            ]
+        return float(torch.cat(correct).float().mean())
+
+
+def figures_of(run: Run, budget: int, answers: Tensor, labels: Tensor) -> Figures:
+    unit, best = unit_of(run), best_records(run)
+
+    def needed(records: list[Record]) -> list[float]:
+        attacked = [record for record in records if record.status != "misclassified"]
+        return [math.inf if record.status == "failure" else size_of(record, unit) for record in attacked]
+
+    sizes, robust = needed(best), sum(standing(record, unit, budget) for record in best)
+    pairs = zip(run.rows(Auto.name), run.rows(SparseRs.name), strict=True)
+    masked = sum(
+        blind.status == "success" and (own.status != "success" or 3 * size_of(blind, unit) < 2 * size_of(own, unit))
+        for own, blind in pairs
+    )
+    return Figures(
+        clean_accuracy=int((answers == labels).sum()) / len(labels),
+        commonest_answer=int(answers.bincount().max()) / len(answers),
+        images=len(best),
+        unit=unit,
+        robust_accuracy=robust / len(best),
+        robust_interval=interval(robust, len(best)),
+        median_needed=median(sizes) if sizes and median(sizes) < math.inf else None,
+        masked_share=masked / max(len(sizes), 1) if run.structures[Auto.name] != Structure.REGION else 0.0,
+        inconclusive=sum(record.status == "inconclusive" for record in best),
+    )
+
+
+def collapse(before: Figures, after: Figures, survived_training: float) -> str | None:
+    """How training has collapsed, if it has. `survived_training` is the accuracy under the inner attack."""
+    narrowed = after.commonest_answer > (1 + before.commonest_answer) / 2
+    if narrowed and (after.clean_accuracy < before.clean_accuracy or after.commonest_answer == 1):
+        return (
+            f"Training has collapsed: the model gives one answer for {after.commonest_answer:.0%} of the images, and "
+            "that is no robustness. Train again with a smaller --train-budget or --rate."
+        )
+    if after.clean_accuracy < before.clean_accuracy * 2 / 3:
+        return (
+            f"Training has collapsed: clean accuracy fell from {before.clean_accuracy:.0%} to "
+            f"{after.clean_accuracy:.0%}. Train again with a smaller --train-budget or --rate."
+        )
+    if survived_training > after.clean_accuracy / 2 and after.robust_interval[1] < survived_training / 2:
+        return (
+            f"Training has collapsed: {survived_training:.0%} of the images withstand the attack that it used, but "
+            f"only {after.robust_accuracy:.0%} the audit. The model has learnt to mislead that attack: raise --steps."
+        )
+    return None
+
+
+def cautions(before: Figures, after: Figures, steps: int) -> list[str]:
+    lost = before.clean_accuracy - after.clean_accuracy
+    no_further = (after.median_needed or math.inf) <= (before.median_needed or math.inf)
+    found = {
+        f"Clean accuracy fell by {100 * lost:.0f} points: a smaller --train-budget costs less.": lost > _TOLERABLE_LOSS,
+        "The model is no more robust than before: give more images or --epochs.": no_further
+        and after.robust_accuracy <= before.robust_accuracy,
+        f"The gradients are masked: on {after.masked_share:.0%} of the images, random search did much better than "
+        "auto. The figures take the better of the two, but a longer search may need less still.": after.masked_share
+        > _MASKED_SHARE,
+        f"{after.inconclusive} images are inconclusive, and count as fooled.": after.inconclusive,
+        f"The audit took {steps} steps, not the full {FULL_EFFORT:,}: it overstates robustness.": steps < FULL_EFFORT,
+    }
+    return [caution for caution, holds in found.items() if holds]

@@ -1,0 +1,47 @@
+"""Weights and the optimiser's state as safetensors, written so that a kill leaves the old file or the new one."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors import torch as safetensors
+from torch import Tensor, nn
+
+from pinprick.errors import InputError
+from pinprick.runs.files import write_atomically
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    # Copies, because safetensors refuses tied weights and any layout but the usual one.
+    plain = {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
+    }
+    write_atomically(file, safetensors.save(plain))
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.load(file.read_bytes())
+    except SafetensorError as error:
+        raise InputError(f"{file} is damaged ({error}): delete it to train again.") from None
+
+
+def save(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer, done: int) -> None:
+    moments = {
+        f"optimiser/{index}/{name}": value
+        for index, state in optimiser.state_dict()["state"].items()
+        for name, value in state.items()
+    }
+    write_tensors(file, {**model.state_dict(), **moments, "done": torch.tensor(done)})
+
+
+def load(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+    """Returns the number of updates that are done."""
+    tensors, stored = read_tensors(file), optimiser.state_dict()
+    for key in [key for key in tensors if key.startswith("optimiser/")]:
+        _, index, name = key.split("/")
+        stored["state"].setdefault(int(index), {})[name] = tensors.pop(key)
+    done = int(tensors.pop("done"))
+    model.load_state_dict(tensors)
+    optimiser.load_state_dict(stored)
+    return done

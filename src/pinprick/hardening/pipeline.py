@@ -1,0 +1,159 @@
+"""`harden`: read the data, train a copy, save it, and audit both models."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from pinprick.arguments import as_count
+from pinprick.core.limits import from_bytes
+from pinprick.core.method import Method
+from pinprick.errors import InputError
+from pinprick.hardening import saved
+from pinprick.hardening.audit import FULL_EFFORT, Audit, Figures, cautions, collapse
+from pinprick.hardening.examples import Examples
+from pinprick.hardening.learner import Learner
+from pinprick.hardening.recipe import TOP_K, Recipe, Schedule
+from pinprick.hardening.training import train
+from pinprick.report import write_report
+from pinprick.runs.files import read_json, write_json
+from pinprick.runs.runner import place_in_team
+from pinprick.sources.chance import check_accuracy
+from pinprick.sources.feed import open_feed
+from pinprick.sources.models import LoadedModel, PerChannel, in_memory, load_model
+
+AUDIT_IMAGES = 100
+
+
+@dataclass(frozen=True)
+class Hardened:
+    model: nn.Module = field(repr=False)  # In evaluation mode, on the source's device.
+    spec: str | None  # For `pinprick attack --model`; None if a module given in Python could not be exported.
+    folder: Path
+    before: Figures
+    after: Figures
+    collapsed: bool
+    warnings: list[str]  # If training has collapsed, the first says how.
+
+
+def harden(
+    model: nn.Module | str,
+    data: Any,
+    out: str | Path,
+    budget: int,
+    *,
+    structure: str | None = None,
+    max_change: float | None = None,
+    loss: str | None = None,
+    beta: float | None = None,
+    method: str | Method = TOP_K,
+    steps: int | None = None,
+    train_budget: int | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    rate: float | None = None,
+    augment: bool = False,
+    precision: str | None = None,
+    held_out: Any = None,
+    audit_images: int | None = None,
+    audit_steps: int | None = None,
+    seed: int = 0,
+    labels: Any = None,
+    classes: Any = None,
+    limit: int | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    size: int | None = None,
+    device: str | None = None,
+    allow_chance: bool = False,
+) -> Hardened:
+    """Fine-tune a copy of the model against changes of up to `budget`. The same call continues an unfinished job.
+
+    Args:
+        model: A module from images in [0, 1] to class scores, or a MODEL. It is never altered.
+        data: Training images, as for `evaluate`. Without labels, the model's own predictions serve.
+        out: The folder for the weights, the checkpoint, the two audits and the report.
+        budget: The pixels (structure "pixel", "region") or elements ("element") to withstand.
+        loss: "sat" or "strades".
+        beta: The weight of sTRADES's divergence.
+        method: The inner attack: "top-k", or any gradient method by name or as settings.
+        steps: Of the inner attack; None is 1 for top-k and 10 for the others.
+        train_budget: The inner attack's budget; None is four times `budget`, up to an eighth of the image.
+        epochs: None is as many as make 150,000 examples, from 1 to 30.
+        batch_size: Images per update, over all processes; None is 64.
+        rate: Adam's peak learning rate, as a share of the weights' root mean square.
+        augment: Shift and mirror the training images. It helps long training, if their classes allow it.
+        precision: "fp32", "bf16" or "fp16"; None is the quickest that the device has.
+        held_out: Data to judge on; None sets a tenth of `data` aside, up to 1,000 images.
+        audit_images: How many held-out images to attack; None is 100.
+        audit_steps: The effort of `auto` in the audit; None is 1,000.
+
+    The other arguments are those of `evaluate`.
+    """
+    recipe = Recipe.checked(
+        budget=budget, structure=structure, max_change=max_change, loss=loss, beta=beta, method=method, steps=steps,
+        train_budget=train_budget, epochs=epochs, batch_size=batch_size, rate=rate, augment=bool(augment), seed=seed,
+    )  # fmt: skip
+    count = as_count(audit_images, "audit_images", 1) or AUDIT_IMAGES
+    effort = as_count(audit_steps, "audit_steps", 1) or FULL_EFFORT
+    folder, leads = Path(out).expanduser(), place_in_team()[0] == 0
+    with torch.inference_mode(False):
+        named = isinstance(model, str | Path)
+        source = load_model(str(model), device, mean, std, size) if named else in_memory(model, device, mean, std, size)
+        feed = open_feed(data, source, labels, limit, classes)
+        check_accuracy(feed, source, allow_chance)
+        other = None if held_out is None else open_feed(held_out, source, classes=feed.classes.names)
+        if other is not None and other.shape != feed.shape:
+            raise InputError(f"The held-out images have shape {other.shape}, the others {feed.shape}: give --size N.")
+        sample = from_bytes(feed.spread(8).images[:2].to(source.device))
+        learner = Learner(source.network, sample, precision)
+        examples = Examples.read(feed, source, recipe.seed, leads)
+        examples, judged = examples.split(None if other is None else Examples.read(other, source, recipe.seed, leads))
+        schedule = recipe.schedule(len(examples), feed.shape)
+
+        job = {"model": [source.sha256, source.mean, source.std], "data": examples.sha256, "held_out": judged.sha256}
+        with saved.claimed(folder, job | recipe.described() | asdict(schedule)) if leads else nullcontext():
+            with _team(source.device):
+                if not (folder / saved.WEIGHTS).exists():
+                    train(learner, examples, recipe, schedule, folder / saved.CHECKPOINT)
+                    if leads:
+                        saved.write_weights(folder, learner.network)
+                if leads:
+                    saved.write_model(folder, source, sample)
+            del learner
+            return _judged(Audit(judged, feed.classes.names, recipe, count, effort), source, schedule, sample, folder)
+
+
+def _judged(audit: Audit, source: LoadedModel, schedule: Schedule, sample: Tensor, folder: Path) -> Hardened:
+    hardened = saved.read_model(folder, source)
+    assert isinstance(hardened.network, nn.Module)
+    before, after = audit.figures(source, folder / saved.BEFORE), audit.figures(hardened, folder / saved.AFTER)
+    collapsed = collapse(before, after, audit.survivors(Learner(hardened.network, sample, "fp32"), schedule))
+    warnings = ([collapsed] if collapsed else []) + cautions(before, after, audit.steps)
+    if place_in_team()[0] == 0:
+        outcome = {"before": asdict(before), "after": asdict(after), "collapsed": bool(collapsed), "warnings": warnings}
+        write_json(folder / saved.MANIFEST, read_json(folder / saved.MANIFEST) | outcome)
+        write_report([folder / saved.BEFORE, folder / saved.AFTER], folder / saved.REPORT, notices=warnings)
+    return Hardened(hardened.network, saved.model_spec(folder), folder, before, after, bool(collapsed), warnings)
+
+
+@contextmanager
+def _team(device: torch.device) -> Iterator[None]:
+    """Under torchrun the processes enter and leave this block together. A caller's own process group is kept."""
+    ours = place_in_team()[1] > 1 and not distributed.is_initialized()
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        if ours:
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            if distributed.is_initialized():
+                distributed.barrier()
+            yield
+            if distributed.is_initialized():
+                distributed.barrier()
+        finally:
+            if ours:
+                distributed.destroy_process_group()

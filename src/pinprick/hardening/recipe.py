@@ -1,0 +1,94 @@
+"""What decides the trained weights, checked, with the defaults that follow from the size of the data."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from numbers import Real
+from typing import Any
+
+from pinprick import arguments
+from pinprick.core.method import Method
+from pinprick.core.structure import Structure
+from pinprick.errors import InputError
+from pinprick.methods import check_support, method_named
+
+TOP_K = "top-k"
+LOSSES = ("sat", "strades")
+METHOD_STEPS = 10  # Of any inner attack but top-k, which takes one.
+_DEFAULTS = {"loss": "sat", "beta": 6.0, "batch_size": 64, "rate": 0.02, "seed": 0}
+_BUDGET_MULTIPLE = 4  # A short attack needs a larger budget to do what a long one does within the user's.
+_MOST_SHARE = 1 / 8  # Of an image, beyond which a change starts to hide what the image shows.
+_EXAMPLES = 150_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
+_MOST_EPOCHS = 30
+
+
+@dataclass(frozen=True)
+class Recipe:
+    budget: int
+    structure: Structure
+    max_change: float
+    loss: str
+    beta: float
+    method: Method | None  # None is top-k.
+    steps: int
+    train_budget: int | None
+    epochs: float | None
+    batch_size: int
+    rate: float
+    augment: bool
+    seed: int
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Recipe":
+        """From the arguments of `harden` that have these fields' names."""
+        given = _DEFAULTS | {name: value for name, value in given.items() if value is not None or name not in _DEFAULTS}
+        for name, least in {"budget": 1, "steps": 1, "train_budget": 1, "batch_size": 2, "seed": 0}.items():
+            given[name] = arguments.as_count(given[name], name, least)
+        if given["budget"] is None:
+            raise InputError("budget is missing: give the number of pixels or elements to withstand, such as 10.")
+        for name in ("beta", "rate", "epochs"):
+            value = given[name]
+            if (name, value) != ("epochs", None) and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                raise InputError(f"{name} is {value!r}: give a number above 0.")
+        if (loss := str(given["loss"]).strip().lower()) not in LOSSES:
+            raise InputError(f"loss is {given['loss']!r}: use {' or '.join(LOSSES)}.")
+
+        method = _inner_method(given["method"])
+        limited = given["max_change"] is not None
+        structure = check_support(method or method_named("auto"), given["structure"], False, limited, False)
+        steps = given["steps"] or (1 if method is None else method.steps or METHOD_STEPS)
+        derived = {
+            "method": method and replace(method, steps=steps), "steps": steps, "structure": structure, "loss": loss,
+            "max_change": arguments.as_max_change(given["max_change"]),
+        }  # fmt: skip
+        return cls(**given | derived)
+
+    def schedule(self, images: int, shape: tuple[int, ...]) -> "Schedule":
+        """For so many training images of this shape."""
+        units = math.prod(shape if self.structure is Structure.ELEMENT else shape[1:])
+        for name, value in {"budget": self.budget, "train_budget": self.train_budget or 0}.items():
+            if value >= units:
+                raise InputError(f"{name} is {value}, which is the whole image: give less than {units:,}.")
+        usual = max(self.budget, min(_BUDGET_MULTIPLE * self.budget, int(_MOST_SHARE * units)))
+        epochs = self.epochs or min(max(_EXAMPLES / images, 1), _MOST_EPOCHS)
+        batch_size = min(self.batch_size, images)
+        return Schedule(self.train_budget or usual, batch_size, math.ceil(epochs * (images // batch_size)))
+
+    def described(self) -> dict[str, Any]:
+        method = {"name": TOP_K} if self.method is None else {"name": self.method.name, **asdict(self.method)}
+        return {**vars(self), "method": method}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    train_budget: int
+    batch_size: int  # Over all processes, so that training can continue with another number of them.
+    updates: int
+
+
+def _inner_method(method: object) -> Method | None:
+    if isinstance(method, str) and method.strip().lower().replace("_", "-") == TOP_K:
+        return None
+    method = method if isinstance(method, Method) else method_named(method)
+    if method.supports.scores_only and not method.supports.prefers_gradients:
+        raise InputError(f"{method.name} uses no gradients and is too slow to train with: use {TOP_K}, auto or spgd.")
+    return method

@@ -1,0 +1,133 @@
+"""The folder that hardening fills: whose it is, the trained weights, and a MODEL that loads them."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from pinprick.core.classifier import evaluation_mode, home_of
+from pinprick.errors import InputError
+from pinprick.hardening.checkpoint import read_tensors, write_tensors
+from pinprick.hardening.learner import copied
+from pinprick.runs.files import read_json, write_atomically, write_json
+from pinprick.runs.progress import tell
+from pinprick.sources.models import LoadedModel, Normalised, load_model
+from pinprick.sources.words import one_line
+
+FORMAT = 1
+MANIFEST, CHECKPOINT, REPORT = "hardening.json", "checkpoint.safetensors", "report.html"
+WEIGHTS, CODE, PROGRAM = "hardened.safetensors", "hardened.py", "hardened.pt2"
+BEFORE, AFTER = "before", "after"
+
+# Every folder ever written calls `with_weights` like this, so its arguments stay as they are.
+_CODE = '''"""A model that Pinprick has hardened. If its source has moved, correct the path below."""
+
+from pathlib import Path
+
+from pinprick.hardening import with_weights
+
+
+def load():
+    return with_weights({spec!a}, Path(__file__).with_name({weights!a}), mean={mean}, std={std}, size={size})
+'''
+
+
+@contextmanager
+def claimed(folder: Path, job: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for this job, unless it holds another's work."""
+    begun = (folder / MANIFEST).exists()
+    present = [name for name in (CHECKPOINT, WEIGHTS, CODE, PROGRAM, REPORT, BEFORE, AFTER) if (folder / name).exists()]
+    if present and not begun:
+        raise InputError(f"{folder} already holds {present[0]}, which would be overwritten: name another --out.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is hardening into {folder}: wait for it, or name another --out.") from None
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"--out {folder} cannot be made a folder ({error.strerror}): name another.") from None
+    with held:
+        if present:
+            stored, job = read_json(folder / MANIFEST), json.loads(json.dumps(job))
+            if stored.get("format_version") != FORMAT:
+                raise InputError(f"{folder} is from a later Pinprick: upgrade, or name another --out.")
+            if differing := [key for key in job if stored["job"].get(key, job[key]) != job[key]]:
+                raise InputError(f"{folder} holds a job that differs in {', '.join(differing)}: name another --out.")
+        else:
+            write_json(folder / MANIFEST, {"format_version": FORMAT, "job": job})
+        yield
+
+
+def write_weights(folder: Path, trained: nn.Module) -> None:
+    write_tensors(folder / WEIGHTS, _bare(trained).state_dict())
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+def write_model(folder: Path, source: LoadedModel, sample: Tensor) -> None:
+    """A MODEL is loaded again and given the new weights. A module from Python has no such name, and is exported."""
+    if source.spec is not None:
+        code = _CODE.format(spec=source.spec, weights=WEIGHTS, mean=source.mean, std=source.std, size=source.size)
+        if not (folder / CODE).exists():
+            write_atomically(folder / CODE, code.encode())
+    elif not (folder / PROGRAM).exists():
+        network, content = _twin(source, folder / WEIGHTS).cpu(), io.BytesIO()
+        example = sample.to(home_of(network, sample.cpu()))
+        try:
+            with evaluation_mode(network):
+                program = torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+            program.example_inputs = None  # They are the user's images.
+            torch.export.save(program, content)
+        except Exception as error:  # The weights are safe, whatever export makes of the user's code.
+            tell(f"torch.export fails on this model, so load {WEIGHTS} into it yourself: {one_line(error)}")
+        else:
+            write_atomically(folder / PROGRAM, content.getvalue())
+
+
+def read_model(folder: Path, source: LoadedModel) -> LoadedModel:
+    """The hardened model, from the files as they are."""
+    if source.spec is not None:
+        return load_model(f"{folder / CODE}:load", source.device)
+    return replace(source, network=_twin(source, folder / WEIGHTS), name=f"{source.name}, hardened")
+
+
+def model_spec(folder: Path) -> str | None:
+    if (folder / CODE).exists():
+        return f"{folder / CODE}:load"
+    return str(folder / PROGRAM) if (folder / PROGRAM).exists() else None
+
+
+def with_weights(
+    spec: str,
+    weights: Path,
+    *,
+    mean: list[float] | None = None,
+    std: list[float] | None = None,
+    size: int | None = None,
+) -> nn.Module:
+    """The MODEL `spec` with these weights, and with its own normalisation, preprocessing and class names."""
+    source = load_model(spec, "cpu", mean, std, size)
+    network = _twin(source, weights)
+    vars(network).update(preprocessing=source.preprocessing, class_names=source.class_names)
+    return network
+
+
+def _twin(source: LoadedModel, weights: Path) -> nn.Module:
+    network = copied(source.network)
+    _bare(network).load_state_dict(read_tensors(weights))
+    for module in network.modules():
+        module.training = False
+    return network
+
+
+def _bare(network: nn.Module) -> nn.Module:
+    """Without our normalisation, so that the weights have the names that their publisher gave them."""
+    while isinstance(network, Normalised) and isinstance(network.network, nn.Module):
+        network = network.network
+    return network

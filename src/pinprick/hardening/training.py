@@ -1,0 +1,102 @@
+"""sAT and sTRADES: Zhong, Huang and Liu, "Towards Efficient Training and Evaluation of Robust Models against l0 Bounded
+Adversarial Perturbations" (ICML 2024).
+
+Deviation: the paper trains from scratch with SGD. Fine-tuning any model calls for Adam, at a rate that is relative to
+the size of the model's own weights.
+"""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.functional import cross_entropy, kl_div, pad
+from torch.nn.parallel import DistributedDataParallel
+
+from pinprick.core.classifier import isolated
+from pinprick.errors import InputError, ModelError
+from pinprick.hardening import checkpoint
+from pinprick.hardening.adversary import Adversary
+from pinprick.hardening.examples import Examples
+from pinprick.hardening.learner import Learner
+from pinprick.hardening.recipe import Recipe, Schedule
+from pinprick.runs.progress import progress_bar, tell
+
+CHECKPOINT_SECONDS = 5.0
+_CHECKPOINT_SHARE = 0.02  # Of the time, at most, goes into writing checkpoints: a large model's come less often.
+_WARM_UP = 0.1
+
+
+def training_loss(learner: nn.Module, recipe: Recipe, images: Tensor, changed: Tensor, labels: Tensor) -> Tensor:
+    """sAT is CE(x + δ, y). sTRADES is CE(x, y) + β·KL(p(x) ‖ p(x + δ))."""
+    if recipe.loss == "sat":
+        return cross_entropy(learner(changed), labels)
+    # One pass, so that batch norm learns the statistics of both kinds together.
+    clean, attacked = learner(torch.cat([images, changed])).log_softmax(1).chunk(2)
+    return cross_entropy(clean, labels) + recipe.beta * kl_div(attacked, clean, reduction="batchmean", log_target=True)
+
+
+def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedule, file: Path) -> None:
+    """Continue from the checkpoint in `file`, if there is one. An update depends on its number alone."""
+    rank, processes = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+    if schedule.batch_size < 2 * processes:
+        raise InputError(f"A batch of {schedule.batch_size} is too small for {processes} processes: raise batch_size.")
+    device, weights = learner.device, learner.weights()
+    peak_rate = recipe.rate * _typical_size(weights)
+    optimiser = torch.optim.Adam(weights, peak_rate, fused=device.type in ("cpu", "cuda"))
+    scaler = torch.amp.GradScaler(device.type, enabled=learner.precision == "fp16")
+    done = checkpoint.load(file, learner, optimiser) if file.exists() else 0
+    if done and rank == 0:
+        tell(f"Resuming from the checkpoint at update {done:,} of {schedule.updates:,}.")
+    for module in learner.modules():
+        module.training = True  # Not train(): an exported program refuses that call.
+    shared = DistributedDataParallel(learner, find_unused_parameters=True) if processes > 1 else learner
+    adversary = Adversary(learner.classifier, recipe, schedule.train_budget, schedule.batch_size)
+
+    due = time.monotonic() + CHECKPOINT_SECONDS
+    with progress_bar("Training", schedule.updates, shown=rank == 0) as show:
+        for update, rows in examples.shuffled(schedule.batch_size, range(done, schedule.updates), recipe.seed):
+            seed = int(np.random.SeedSequence([recipe.seed, update, rank]).generate_state(1)[0])
+            with isolated(device, seed), torch.enable_grad():
+                images, labels = examples.take(rows[rank::processes], device)
+                images = augmented(images) if recipe.augment else images
+                loss = training_loss(shared, recipe, images, adversary(images, labels), labels)
+                optimiser.zero_grad()
+                scaler.scale(loss).backward()
+            scaler.unscale_(optimiser)
+            norm = nn.utils.clip_grad_norm_(weights, 10.0)
+            # In fp16 a gradient may overflow: the scaler then skips the update.
+            if not (loss if scaler.is_enabled() else loss + norm).isfinite():
+                raise ModelError(
+                    f"Training has collapsed: the loss is not finite at update {update + 1}. "
+                    "Start again in another folder with a lower rate, or with precision fp32."
+                )
+            progress = (update + 0.5) / schedule.updates
+            optimiser.param_groups[0]["lr"] = peak_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+            scaler.step(optimiser)
+            scaler.update()
+            show(update + 1)
+            if rank == 0 and (now := time.monotonic()) >= due:
+                checkpoint.save(file, learner, optimiser, update + 1)
+                due = now + max(CHECKPOINT_SECONDS, (time.monotonic() - now) / _CHECKPOINT_SHARE)
+
+
+def augmented(images: Tensor) -> Tensor:
+    """Each image shifted by up to an eighth of its sides, and mirrored half of the time."""
+    count, _, height, width = images.shape
+    padded = pad(images, (width // 8, width // 8, height // 8, height // 8), "replicate")
+
+    def window(side: int) -> Tensor:
+        offsets = torch.randint(2 * (side // 8) + 1, (count, 1), device=images.device)
+        return offsets + torch.arange(side, device=images.device)
+
+    rows, columns = window(height), window(width)
+    columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns, columns.flip(1))
+    return padded.take_along_dim(rows[:, None, :, None], 2).take_along_dim(columns[:, None, None, :], 3)
+
+
+def _typical_size(weights: list[nn.Parameter]) -> float:
+    """The root mean square of the filters and matrices, among which biases and gains would be outliers."""
+    matrices = [weight.detach() for weight in weights if weight.ndim > 1] or [weight.detach() for weight in weights]
+    return float(sum(float(matrix.square().sum()) for matrix in matrices) / sum(map(torch.numel, matrices))) ** 0.5
