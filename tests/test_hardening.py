@@ -172,6 +172,18 @@ def test_what_cannot_be_trained_is_refused_before_anything_is_written(tmp_path, 
 
 
 @pytest.mark.usefixtures("no_page")
+def test_out_of_memory_names_a_remedy_that_works_in_the_same_folder(tmp_path, net):
+    def limit(module, inputs):
+        if module.training and len(inputs[0]) > 8:
+            raise torch.OutOfMemoryError
+
+    net.register_forward_pre_hook(limit)
+    with pytest.raises(InputError, match="smaller batch_size"):
+        pinprick.harden(net, shapes(24), tmp_path, 2, **QUICK)
+    assert pinprick.harden(net, shapes(24), tmp_path, 2, batch_size=8, **QUICK).after.images == 4
+
+
+@pytest.mark.usefixtures("no_page")
 def test_a_collapse_is_named_and_fails_the_command(tmp_path, call, net):
     done = pinprick_command(*call, "--out", tmp_path / "dead", "--rate", 100, "--epochs", 3, *QUICK_AUDIT)
     assert (done.status, "Training has collapsed" in done.out) == (1, True)

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 Out = Annotated[Path, option("--out", "FOLDER", "For the model and its audit. The same command continues the job.")]
 Budget = Annotated[int, option("--budget", "K", "Withstand changes of up to K pixels or elements.")]
-Structure = Annotated[str | None, option("--structure", "S", "element, pixel or region. Default: pixel.")]
 Loss = Annotated[str | None, option("--loss", "L", "sat or strades. Default: sat.")]
 Beta = Annotated[float | None, option("--beta", "B", "The weight of sTRADES's divergence. Default: 6.")]
 Method = Annotated[str, option("--method", "NAME", "The inner attack: top-k (default), or any gradient method.")]
@@ -37,7 +36,7 @@ def harden(
     model: options.Model,
     budget: Budget,
     out: Out,
-    structure: Structure = None,
+    structure: options.Structure = None,
     max_change: options.MaxChange = None,
     loss: Loss = None,
     beta: Beta = None,

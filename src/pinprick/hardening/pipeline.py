@@ -102,8 +102,10 @@ def harden(
     effort = as_count(audit_steps, "audit_steps", 1) or FULL_EFFORT
     folder, leads = Path(out).expanduser(), place_in_team()[0] == 0
     with torch.inference_mode(False):
-        named = isinstance(model, str | Path)
-        source = load_model(str(model), device, mean, std, size) if named else in_memory(model, device, mean, std, size)
+        if isinstance(model, str | Path):
+            source = load_model(str(model), device, mean, std, size)
+        else:
+            source = in_memory(model, device, mean, std, size)
         feed = open_feed(data, source, labels, limit, classes)
         check_accuracy(feed, source, allow_chance)
         other = None if held_out is None else open_feed(held_out, source, classes=feed.classes.names)
@@ -144,16 +146,17 @@ def _judged(audit: Audit, source: LoadedModel, schedule: Schedule, sample: Tenso
 @contextmanager
 def _team(device: torch.device) -> Iterator[None]:
     """Under torchrun the processes enter and leave this block together. A caller's own process group is kept."""
-    ours = place_in_team()[1] > 1 and not distributed.is_initialized()
+    if place_in_team()[1] == 1:
+        yield
+        return
+    ours = not distributed.is_initialized()
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if ours:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
-            if distributed.is_initialized():
-                distributed.barrier()
+            distributed.barrier()
             yield
-            if distributed.is_initialized():
-                distributed.barrier()
+            distributed.barrier()
         finally:
             if ours:
                 distributed.destroy_process_group()

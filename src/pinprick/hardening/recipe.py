@@ -14,7 +14,7 @@ from pinprick.methods import check_support, method_named
 TOP_K = "top-k"
 LOSSES = ("sat", "strades")
 METHOD_STEPS = 10  # Of any inner attack but top-k, which takes one.
-_DEFAULTS = {"loss": "sat", "beta": 6.0, "batch_size": 64, "rate": 0.02, "seed": 0}
+_DEFAULTS: dict[str, Any] = {"loss": "sat", "beta": 6.0, "batch_size": 64, "rate": 0.02, "seed": 0}
 _BUDGET_MULTIPLE = 4  # A short attack needs a larger budget to do what a long one does within the user's.
 _MOST_SHARE = 1 / 8  # Of an image, beyond which a change starts to hide what the image shows.
 _EXAMPLES = 150_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
@@ -49,6 +49,7 @@ class Recipe:
             value = given[name]
             if (name, value) != ("epochs", None) and not (isinstance(value, Real) and 0 < float(value) < math.inf):
                 raise InputError(f"{name} is {value!r}: give a number above 0.")
+            given[name] = value and float(value)
         if (loss := str(given["loss"]).strip().lower()) not in LOSSES:
             raise InputError(f"loss is {given['loss']!r}: use {' or '.join(LOSSES)}.")
 
@@ -56,7 +57,7 @@ class Recipe:
         limited = given["max_change"] is not None
         structure = check_support(method or method_named("auto"), given["structure"], False, limited, False)
         steps = given["steps"] or (1 if method is None else method.steps or METHOD_STEPS)
-        derived = {
+        derived: dict[str, Any] = {
             "method": method and replace(method, steps=steps), "steps": steps, "structure": structure, "loss": loss,
             "max_change": arguments.as_max_change(given["max_change"]),
         }  # fmt: skip

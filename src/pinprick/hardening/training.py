@@ -5,16 +5,19 @@ Deviation: the paper trains from scratch with SGD. Fine-tuning any model calls f
 the size of the model's own weights.
 """
 
+import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, pad
 from torch.nn.parallel import DistributedDataParallel
 
-from pinprick.core.classifier import isolated
+from pinprick.core.classifier import isolated, model_failures
 from pinprick.errors import InputError, ModelError
 from pinprick.hardening import checkpoint
 from pinprick.hardening.adversary import Adversary
@@ -22,6 +25,7 @@ from pinprick.hardening.examples import Examples
 from pinprick.hardening.learner import Learner
 from pinprick.hardening.recipe import Recipe, Schedule
 from pinprick.runs.progress import progress_bar, tell
+from pinprick.runs.runner import place_in_team
 
 CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.02  # Of the time, at most, goes into writing checkpoints: a large model's come less often.
@@ -39,7 +43,7 @@ def training_loss(learner: nn.Module, recipe: Recipe, images: Tensor, changed: T
 
 def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedule, file: Path) -> None:
     """Continue from the checkpoint in `file`, if there is one. An update depends on its number alone."""
-    rank, processes = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+    rank, processes = place_in_team()
     if schedule.batch_size < 2 * processes:
         raise InputError(f"A batch of {schedule.batch_size} is too small for {processes} processes: raise batch_size.")
     device, weights = learner.device, learner.weights()
@@ -47,6 +51,11 @@ def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedu
     optimiser = torch.optim.Adam(weights, peak_rate, fused=device.type in ("cpu", "cuda"))
     scaler = torch.amp.GradScaler(device.type, enabled=learner.precision == "fp16")
     done = checkpoint.load(file, learner, optimiser) if file.exists() else 0
+    if rank == 0:
+        tell(
+            f"{schedule.updates:,} updates of {schedule.batch_size} images from {len(examples):,}, against changes of "
+            f"{schedule.train_budget} ({recipe.structure}), in {learner.precision} on {processes} × {device.type}."
+        )
     if done and rank == 0:
         tell(f"Resuming from the checkpoint at update {done:,} of {schedule.updates:,}.")
     for module in learner.modules():
@@ -58,7 +67,7 @@ def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedu
     with progress_bar("Training", schedule.updates, shown=rank == 0) as show:
         for update, rows in examples.shuffled(schedule.batch_size, range(done, schedule.updates), recipe.seed):
             seed = int(np.random.SeedSequence([recipe.seed, update, rank]).generate_state(1)[0])
-            with isolated(device, seed), torch.enable_grad():
+            with isolated(device, seed), torch.enable_grad(), _out_of_memory_explained(), model_failures():
                 images, labels = examples.take(rows[rank::processes], device)
                 images = augmented(images) if recipe.augment else images
                 loss = training_loss(shared, recipe, images, adversary(images, labels), labels)
@@ -96,7 +105,15 @@ def augmented(images: Tensor) -> Tensor:
     return padded.take_along_dim(rows[:, None, :, None], 2).take_along_dim(columns[:, None, None, :], 3)
 
 
+@contextmanager
+def _out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError("Out of memory in training: give a smaller batch_size.") from error
+
+
 def _typical_size(weights: list[nn.Parameter]) -> float:
     """The root mean square of the filters and matrices, among which biases and gains would be outliers."""
     matrices = [weight.detach() for weight in weights if weight.ndim > 1] or [weight.detach() for weight in weights]
-    return float(sum(float(matrix.square().sum()) for matrix in matrices) / sum(map(torch.numel, matrices))) ** 0.5
+    return math.sqrt(sum(float(matrix.square().sum()) for matrix in matrices) / sum(map(torch.numel, matrices)))
