@@ -16,7 +16,7 @@ from pinprick.core.forms import FORMS, PLAIN
 from pinprick.core.goal import Goal, named_targets
 from pinprick.core.limits import Limits
 from pinprick.core.method import Method
-from pinprick.core.problem import Problem
+from pinprick.core.problem import Problem, usual_lead
 from pinprick.core.sizes import measure
 from pinprick.errors import InputError
 from pinprick.methods import check_support, method_named
@@ -191,8 +191,8 @@ class Attacker:
             def there(tensor: Tensor, rows: Tensor = rows) -> Tensor:
                 return tensor[rows].to(device)
 
-            overhead = preparation.overhead(engine, steps)
-            problem = Problem.pose(engine, goal.map(there), limits.map(there), there(images), there(logits), overhead)
+            posed = goal.map(there), limits.map(there), there(images), there(logits)
+            problem = Problem.pose(engine, *posed, preparation.overhead(engine, steps), usual_lead(logits))
             part, its_notes = solve(method, problem, there(logits))
             outcome.put(rows, part.map(lambda tensor: tensor.to(images.device)))
             for row, note in zip(rows.tolist(), its_notes, strict=True):

@@ -26,6 +26,11 @@ class Pullback(Protocol):
         """The gradient of (weights · logits) for each image. Pass `last=False` if another call follows."""
 
 
+def usual_lead(clean_logits: Tensor) -> Tensor:
+    """How far the top logit stands above the mean logit, for the median image."""
+    return (clean_logits.amax(1) - clean_logits.mean(1)).nanmedian().clamp(min=1e-30)
+
+
 @dataclass
 class Problem(Rows):
     engine: Engine
@@ -35,16 +40,25 @@ class Problem(Rows):
     clean_logits: Tensor
     low: Tensor  # The box on delta, with `max_change` and `mask` in it: low ≤ 0 ≤ high.
     high: Tensor
+    scale: Tensor  # The size of the model's clean margins. Dividing logits by it makes a method indifferent to theirs.
     ledger: Ledger
     overhead: float = 0.0  # Steps per image that are spent outside the method.
 
     @classmethod
     def pose(
-        cls, engine: Engine, goal: Goal, limits: Limits, images: Tensor, clean_logits: Tensor, overhead: float = 0.0
+        cls,
+        engine: Engine,
+        goal: Goal,
+        limits: Limits,
+        images: Tensor,
+        clean_logits: Tensor,
+        overhead: float = 0.0,
+        scale: Tensor | None = None,
     ) -> "Problem":
         low, high = limits.box(images)
         logits = goal.handicapped(clean_logits)
-        return cls(engine, goal, limits, images, logits, low, high, Ledger.blank(images), overhead)
+        scale = (usual_lead(clean_logits) if scale is None else scale).to(images.device).repeat(len(images))
+        return cls(engine, goal, limits, images, logits, low, high, scale, Ledger.blank(images), overhead)
 
     def __len__(self) -> int:
         return len(self.images)

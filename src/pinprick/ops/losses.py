@@ -44,10 +44,4 @@ def clean_gradient(problem: Problem) -> Tensor:
 
 
 def logit_scale(problem: Problem) -> Tensor:
-    """(N,) the size of the model's clean margins: how far each image's top logit stands above its mean logit.
-
-    Published constants assume some such size. Dividing the logits by this one makes a method indifferent to it.
-    """
-    lead = problem.clean_logits.amax(1) - problem.clean_logits.mean(1)
-    # Between two classes an image at the boundary has no lead; the tolerance knows the model's usual one.
-    return torch.maximum(lead, 400 * problem.goal.tolerance).clamp(min=1e-30)
+    return problem.scale
