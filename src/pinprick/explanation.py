@@ -59,6 +59,8 @@ def explain(
     wanted = ["best" if each is None else each for each in wanted]
     if not wanted:
         raise InputError("target is empty: give a class index, or a list of them.")
+    if confidence is None:
+        raise InputError("confidence is None: give the probability that the target must reach, such as 0.9.")
     for each in wanted:  # Before any of them is worked on.
         arguments.as_target(each, len(arguments.as_images(images)))
     attacker, method = Attacker(model, batch_size=batch_size), method or Counterfactual()

@@ -15,13 +15,14 @@ from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.atos import AtosLinf
 
-_FAINT = (0.05, 0.1, 0.2, 0.3)  # Shares of the strongest part of a change, below which the rest is tried without.
+_FAINT = (0.02, 0.05, 0.1, 0.15)  # A place is cut if it is worth less than this share of the best one.
 _REFIT_STEPS = 20
 
 
 @dataclass
 class _Refit(Rows):
     delta: Tensor
+    gradient: Tensor
     reach: Tensor  # The largest change inside the trimmed region, and 0 outside it.
     fooled: Tensor
 
@@ -58,28 +59,35 @@ class Counterfactual(Method):
                 steps=share and share - refit_steps * len(_FAINT),
             )  # fmt: skip
             with problem.only(rows) as part:
-                before = part.ledger.cost
+                before = part.ledger.cost.clone()
                 atos.run(part)
                 _trim(part, part.ledger.cost < before, refit_steps)
 
 
 def _trim(problem: Problem, active: Tensor, steps: int) -> None:
-    """ATOS leaves a faint fringe round what matters. Cut it off, for as long as the rest can make up for it."""
+    """ATOS leaves a faint fringe, and specks at the border, where a pixel lies in few windows and so costs little.
+
+    Cut off what contributes least, for as long as the rest can make up for it.
+    """
+    best = problem.ledger.best.clone()
+    state = repeat(_refit, problem, _Refit(best, best * 0, best * 0, problem.each(False)), min(steps, 1) * active)
+    worth = (state.gradient * best).abs().sum(1, keepdim=True)
+    for _ in range(max(2, min(best.shape[2:]) // 16)):  # A region stays whole if it is judged over a wide patch.
+        worth = avg_pool2d(worth, 3, 1, 1)
+    worth, reach = worth / per_image(worth.amax((1, 2, 3))), per_image(best.abs().amax((1, 2, 3)))
     for faint in _FAINT:
-        best = problem.ledger.best
-        amplitude = avg_pool2d(best.square().sum(1, keepdim=True), 3, 1, 1, count_include_pad=False).sqrt()
-        kept = (amplitude > faint * per_image(amplitude.amax((1, 2, 3)))) & (best != 0).any(1, keepdim=True)
-        state = _Refit(best * kept, kept * per_image(best.abs().amax((1, 2, 3))), problem.each(False))
-        active = repeat(_refit, problem, state, steps * active, _is_fooled).fooled
+        kept = (worth > faint) & (problem.ledger.best != 0).any(1, keepdim=True)
+        state = _Refit(problem.ledger.best * kept, state.gradient, kept * reach, problem.each(False))
+        active = repeat(_refit, problem, state, max(steps - 1, 0) * active, _is_fooled).fooled
 
 
 def _refit(problem: Problem, state: _Refit) -> None:
     rounded = problem.rounded(state.delta)
-    logits, gradient = problem.gradient(rounded, problem.goal.margin)
+    logits, state.gradient = problem.gradient(rounded, problem.goal.margin)
     state.fooled = state.fooled | problem.record(rounded, logits)
-    gradient = gradient * (state.reach > 0)
-    direction = gradient / per_image(gradient.abs().amax((1, 2, 3))).clamp(min=1e-30)
-    state.delta = problem.clip(torch.clamp(state.delta - 0.3 * state.reach * direction, -state.reach, state.reach))
+    inside = state.gradient * (state.reach > 0)
+    direction = inside / per_image(inside.abs().amax((1, 2, 3))).clamp(min=1e-30)
+    state.delta = problem.clip(torch.clamp(state.delta - 0.15 * state.reach * direction, -state.reach, state.reach))
 
 
 def _is_fooled(problem: Problem, state: _Refit) -> Tensor:

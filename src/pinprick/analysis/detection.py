@@ -32,7 +32,7 @@ def detect(
     originals = [by_content[digest] for digest in sorted(by_content)]  # The digests' order is as good as random.
     held_out = np.arange(len(originals)) % 2 == 1
     scored = {record.original_sha256 for record, held in zip(originals, held_out, strict=True) if not held}
-    won = {method: [record for record in run.rows(method) if record.status == "success"] for method in run.methods}
+    won = {method: _successes(run, method) for method in run.methods}
     scanner = _Scanner(run, model, batch_size, progress, len(originals) + sum(map(len, won.values())))
 
     clean = scanner.measure([record.original for record in originals])
@@ -58,6 +58,11 @@ def detect(
         "clean_spoilt": {name: share((clean[name] != labels)[correct]) for name in FILTERS},
         "methods": methods,
     }
+
+
+def _successes(run: Run, method: str) -> list[Record]:
+    """One for each distinct image: duplicates would make the intervals too narrow."""
+    return list({record.original_sha256: record for record in run.rows(method) if record.status == "success"}.values())
 
 
 def _alarms(scores: Scores, limit: float | None) -> Estimate:
@@ -89,19 +94,19 @@ class _Scanner:
 
     def _batch(self, paths: Sequence[str]) -> Measures:
         images = [self.run.image(path).transpose(1, 2, 0) for path in paths]
-        smoothed = self._probabilities([detectors.blurred(image) for image in images])
+        smoothed = self._log_probabilities([detectors.blurred(image) for image in images])
         measures: Measures = {
             "local": np.array([detectors.local_anomaly(image) for image in images]),
             "spectrum": np.array([detectors.spectral_excess(image) for image in images]),
-            "smoothing": detectors.prediction_shift(self._probabilities(images), smoothed),
+            "smoothing": detectors.prediction_shift(self._log_probabilities(images), smoothed),
         }
         for name, filtered in FILTERS.items():
-            answers = self._probabilities([filtered(image) for image in images])
+            answers = self._log_probabilities([filtered(image) for image in images])
             measures[name] = np.where(np.isfinite(answers).all(1), answers.argmax(1), -1)
         self.done += len(paths)
         self.progress(self.done / self.total)
         return measures
 
-    def _probabilities(self, images: list[detectors.Pixels]) -> Scores:
+    def _log_probabilities(self, images: list[detectors.Pixels]) -> Scores:
         batch = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).to(self.device)
-        return self.attacker.logits(batch).double().softmax(1).cpu().numpy()
+        return self.attacker.logits(batch).double().log_softmax(1).cpu().numpy()

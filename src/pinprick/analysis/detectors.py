@@ -13,7 +13,8 @@ from scipy import fft, ndimage
 Pixels = NDArray[np.uint8]
 
 JPEG_QUALITY = 75
-_BLUR = 0.6  # The Gaussian's σ, in pixels.
+_BLUR = 0.5  # The Gaussian's σ, in pixels.
+_NO_ANSWER = 1e30  # Nothing is odder than an image that breaks the model.
 _PATCH = 5
 _FLAT = 4  # Grey levels of texture that even a flat patch is allowed.
 
@@ -34,9 +35,13 @@ def spectral_excess(image: Pixels) -> float:
     return float(power[high].mean() - (power[middle].mean() if middle.any() else 0))
 
 
-def prediction_shift(probabilities: NDArray[np.float64], smoothed: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(N,) ℓ1 distances between the model's answers before and after `blurred`. No answer at all is the most odd."""
-    return np.nan_to_num(np.abs(probabilities - smoothed).sum(1), nan=2.0)
+def prediction_shift(before: NDArray[np.float64], after: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(N,) −log of what the model's answer is still worth once `blurred`, from its log-probabilities before and after.
+
+    A distance between the two answers would do worse: a minimal attack stops at the boundary, so it has little to lose.
+    """
+    surprise = -np.take_along_axis(after, before.argmax(1)[:, None], 1)[:, 0]
+    return np.where(np.isfinite(surprise) & np.isfinite(before).all(1), surprise, _NO_ANSWER)
 
 
 def blurred(image: Pixels) -> Pixels:

@@ -13,7 +13,7 @@ from pinprick.runs.summary import interval, size_of, unit_of
 
 Point = tuple[float, float]
 _MOST_BANDS = 4  # More intervals than this hide the curves.
-_MOST_TICKS = 8
+_MOST_TICKS = 9
 
 
 @dataclass
@@ -63,7 +63,7 @@ def accuracy_chart(everything: list[Series]) -> Chart:
                 low, high = ({x: interval(count, total)[end] for x, count in corners.items()} for end in (0, 1))
                 curve.band = _stairs(low) + _stairs(high)[::-1]
         curves.append(curve)
-    ticks = [(across(k), f"{k:,}") for k in budgets[::-1][:: math.ceil(len(budgets) / _MOST_TICKS)]]
+    ticks = [(across(k), f"{k:,}") for k in budgets if len(budgets) <= _MOST_TICKS or str(k)[0] in "01"]
     heights = [(_down(share / 100), f"{share}%") for share in range(0, 101, 25)]
     return Chart(f"{unit}s changed, at most", ticks, heights, [f"{k:,}" for k in budgets], curves)
 

@@ -14,6 +14,8 @@ Pixels = NDArray[np.uint8]
 
 MARK = "#ffb000"  # Amber on dark grey: told apart by lightness alone.
 LONGEST_SIDE = 512  # Larger images are shown reduced.
+_SMALL_SIDE = 64  # Up to here, one pixel is plain to see.
+_FEW = 8
 _WEAKEST, _STRONGEST = np.array([235, 120, 0]), np.array([255, 226, 90])
 _HEAT = np.array([[16, 18, 38], [86, 36, 122], [190, 62, 98], [250, 148, 40], [255, 246, 180]])
 
@@ -60,15 +62,15 @@ def marked(original: Pixels, result: Pixels) -> Pixels:
 def rings(original: Pixels, result: Pixels) -> list[Ring]:
     """Circles round the changes that are small enough to miss; none if there are so many that they show anyway."""
     side = max(original.shape[:2])
-    clusters, _ = ndimage.label(strength(original, result) > 0, np.ones((3, 3)))
-    radius, found = max(side / 22, 2.2), list[Ring]()
+    clusters, count = ndimage.label(strength(original, result) > 0, np.ones((3, 3)))
+    if count > (side if side > _SMALL_SIDE else _FEW):
+        return []
+    radius, found = max(side / (22 if count <= _FEW else 50), 2.2), list[Ring]()
     for rows, columns in ndimage.find_objects(clusters):
         x, y = (columns.start + columns.stop) / 2, (rows.start + rows.stop) / 2
         reach = math.hypot(rows.stop - rows.start, columns.stop - columns.start) / 2
         if reach < radius * 0.7 and all(math.hypot(x - ring.x, y - ring.y) + reach > radius for ring in found):
             found.append(Ring(x, y, radius))
-            if len(found) > side / 3:
-                return []
     return found
 
 
@@ -98,7 +100,7 @@ def heat(values: NDArray[Any]) -> Pixels:
 def softened(values: NDArray[Any]) -> NDArray[Any]:
     """In a large image, single pixels are spread until they can be seen. A small image stays as it is."""
     side = max(values.shape)
-    return np.asarray(ndimage.gaussian_filter(values.astype(np.float64), side / 150 if side > 64 else 0))
+    return np.asarray(ndimage.gaussian_filter(values.astype(np.float64), side / 150 if side > _SMALL_SIDE else 0))
 
 
 def saliency(values: NDArray[np.float32]) -> Pixels:
