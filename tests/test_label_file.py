@@ -56,6 +56,7 @@ def test_the_same_labels(tmp_path, content):
     "content",
     [
         "2\n0\n1\n",
+        "2.000e+00\n0.000e+00\n1.000e+00\n",
         "0,2\n2,1\n1,0\n",
         "label\n2\n0\n\n1",
         "My labels\n\nlabel\n2.0\n0.0\n1.0",
@@ -83,6 +84,12 @@ def test_labels_for_the_rows_of_an_array(tmp_path, content):
 def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_a_thousands_separator_is_read_only_where_it_is_unambiguous():
+    assert [Classes(1000).index("1,000"), Classes(2000).index("1.234"), Classes(2000).index("1 000")] == [1, 1234, 1000]
+    with pytest.raises(InputError, match="1 or 1000"):
+        Classes(2000).index("1,000")
 
 
 def test_a_bare_name_that_two_images_share_labels_neither(tmp_path):

@@ -54,7 +54,7 @@ def cover_tracks(run):
     """As a forger would: the summary and the seal are made to fit."""
     stored = read_run(run)
     (run / "summary.json").write_text(json.dumps(stored.summary))
-    edit_json(run / "run.json", lambda manifest: manifest.update(seal=seal(manifest, stored.records)))
+    edit_json(run / "run.json", lambda manifest: manifest.update(seal=seal(manifest, stored.records, stored.summary)))
 
 
 def faults(run, *options):
@@ -87,6 +87,8 @@ def test_any_cell_of_the_results(run):
 
 
 def test_a_figure_of_the_summary(run):
+    edit_json(run / "summary.json", lambda summary: summary["headline"].insert(1, "Accuracy: 99%."))
+    assert "altered after the run ended" in faults(run)
     edit_json(run / "summary.json", lambda summary: summary["methods"]["auto"]["accuracy"][1].update(accuracy=0.9))
     assert "methods.auto.accuracy.1.accuracy" in faults(run)
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from pinprick.cli.terminal import say, say_table
-from pinprick.runs.headline import headline
 from pinprick.runs.records import EXHAUSTIVE, Record
 from pinprick.runs.stored import REPORT, Run
 from pinprick.runs.summary import best_records, counted, size_of, unit_of
@@ -13,7 +12,7 @@ _MOST_IMAGES_LISTED = 8
 
 def show_results(run: Run) -> None:
     summary = run.summary
-    for line in headline(run, summary):
+    for line in summary["headline"]:
         say(line)
     for line in summary["warnings"] + summary["diagnostics"]:
         say(f"Note: {line}")

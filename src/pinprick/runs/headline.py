@@ -5,7 +5,7 @@ from typing import Any
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import counted
 
-_MOST_BUDGETS = 6
+_MOST_BUDGETS = 6  # Beyond so many, 2, 20, 200 and so on are left out.
 
 
 def headline(run: Run, summary: dict[str, Any]) -> list[str]:
@@ -20,8 +20,9 @@ def headline(run: Run, summary: dict[str, Any]) -> list[str]:
     if run.targeted:
         measure = "Correct and not turned into the target" if summary["labelled"] else "Not turned into the target"
     points = best["accuracy"][1:] or best["accuracy"]
-    stride = -(-len(points) // _MOST_BUDGETS)
-    for point in points[::stride]:
+    if len(points) > _MOST_BUDGETS:
+        points = [point for point in points[:-1] if not str(point["budget"]).startswith("2")] + points[-1:]
+    for point in points:
         lines.append(
             f"{measure} with at most {counted(point['budget'], best['unit'])} changed{_limits(run)}: {_share(point)}."
         )

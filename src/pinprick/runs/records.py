@@ -105,9 +105,9 @@ def read_csv(path: Path) -> list[Record]:
             raise InputError(f"Line {reader.line_num} of {path} is damaged: {error}.") from None
 
 
-def seal(manifest: dict[str, Any], records: Iterable[Record]) -> str:
-    """A digest of run.json and every row. It shows an edit to a figure that cannot be measured again."""
-    digest = hashlib.sha256(json.dumps(manifest | {"seal": None}, sort_keys=True).encode())
+def seal(manifest: dict[str, Any], records: Iterable[Record], summary: Any) -> str:
+    """A digest of the three files. It shows an edit to a figure that cannot be measured again."""
+    digest = hashlib.sha256(json.dumps([manifest | {"seal": None}, summary], sort_keys=True).encode())
     for record in records:
         digest.update(json.dumps(record.cells()).encode())
     return digest.hexdigest()

@@ -124,7 +124,7 @@ class Store:
             finishing = not manifest["complete"] and not self.pending()
             if not manifest["complete"] and self._parts():
                 run = self._gathered(manifest | {"complete": finishing})
-                run.manifest["seal"] = seal(run.manifest, run.records) if finishing else None
+                run.manifest["seal"] = seal(run.manifest, run.records, run.summary) if finishing else None
                 write_atomically(self.folder / RESULTS, as_csv(run.records))
                 write_json(self.folder / SUMMARY, run.summary)
                 write_json(self.folder / MANIFEST, run.manifest)

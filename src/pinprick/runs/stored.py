@@ -88,9 +88,11 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """What summary.json holds, worked out from the rows."""
+        from pinprick.runs.headline import headline
         from pinprick.runs.summary import summarise
 
-        return summarise(self)
+        figures = summarise(self)
+        return {"headline": headline(self, figures)} | figures
 
     def class_name(self, index: int) -> str:
         names = self.manifest["classes"]["names"] or []
@@ -107,9 +109,7 @@ class Run:
         return None if self.settings["mask"] is None else self.image(MASK) > 0
 
     def __repr__(self) -> str:
-        from pinprick.runs.headline import headline
-
-        return "\n".join([f"<Run in {self.folder}>", *headline(self, self.summary)])
+        return "\n".join([f"<Run in {self.folder}>", *self.summary["headline"], *self.summary["warnings"]])
 
 
 def read_run(folder: str | Path) -> Run:

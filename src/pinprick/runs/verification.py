@@ -24,6 +24,8 @@ from pinprick.sources.feed import THREADS
 from pinprick.sources.models import LoadedModel
 from pinprick.sources.preprocessing import Pixels
 
+_PROSE = ("headline", "warnings")  # A later release may word them otherwise, so only the seal guards them.
+
 
 def faults_of(run: Run, model: LoadedModel, progress: Callable[[float], None] = lambda rows: None) -> Iterator[str]:
     """Each claim that does not hold, as a sentence."""
@@ -51,11 +53,10 @@ def _ledger_faults(run: Run) -> Iterator[str]:
     elif everything != run.manifest["data"]["images"]:
         yield f"{RESULTS} accounts for {everything:,} of {run.manifest['data']['images']:,} images."
     stored = read_json(existing(run.folder, SUMMARY))
-    # Warnings are prose about the figures, and a later release may word them otherwise.
-    if where := _first_difference(stored, {key: part for key, part in run.summary.items() if key != "warnings"}):
+    if where := _first_difference(stored, {key: part for key, part in run.summary.items() if key not in _PROSE}):
         yield f"{SUMMARY} does not follow from {RESULTS} at {where.strip('.')}."
-    if seal(run.manifest, run.records) != run.manifest.get("seal"):
-        yield f"{RESULTS} or {MANIFEST} was altered after the run ended."
+    if seal(run.manifest, run.records, stored) != run.manifest.get("seal"):
+        yield f"{RESULTS}, {SUMMARY} or {MANIFEST} was altered after the run ended."
 
 
 def _first_difference(stored: Any, true: Any) -> str:

@@ -1,5 +1,6 @@
 """The check before a run. A model that is only guessing is being fed wrongly, and an attack on it means nothing."""
 
+import math
 from collections import Counter
 
 import torch
@@ -15,6 +16,7 @@ from pinprick.sources.words import numbers
 _SAMPLE, _SAMPLE_VALUES = 256, 64 * 3 * 224 * 224
 _FEWEST = 10
 _SIGNIFICANCE = 0.01
+_CLEAR_GAIN = 0.25
 _USUAL_NORMALISATIONS = (
     ("0.485,0.456,0.406", "0.229,0.224,0.225"),
     ("0.5", "0.5"),
@@ -36,11 +38,13 @@ def check_accuracy(feed: Feed, model: LoadedModel, allow_chance: bool = False) -
     images, labels, count = sample.images.to(model.device), sample.labels, feed.classes.count
     predictions = _predictions(model, images)
     correct = int((predictions == labels).sum())
-    if near_chance(correct, len(labels), count):
+    accuracy, guessing = correct / len(labels), near_chance(correct, len(labels), count)
+    cure = _missing_normalisation(model, images, labels, correct, count)
+    if guessing or cure:
+        near = f", near or below chance ({1 / count:.1%})" if guessing else ""
         raise InputError(
-            f"Clean accuracy is {correct / len(labels):.1%} on {len(labels)} images, near or below chance "
-            f"({1 / count:.1%}), so nothing was attacked. {_likely_cause(model, images, labels, predictions, count)} "
-            "If the accuracy is right, give --allow-chance."
+            f"Clean accuracy is {accuracy:.1%} on {len(labels)} images{near}, so nothing was attacked. "
+            f"{cure or _likely_cause(labels, predictions, count)} If the accuracy is right, give --allow-chance."
         )
 
 
@@ -55,7 +59,22 @@ def near_chance(correct: int, total: int, classes: int) -> bool:
     return bool(guessing and binom.cdf(correct, total, (1 + chance) / 2) < _SIGNIFICANCE)
 
 
-def _likely_cause(model: LoadedModel, images: Tensor, labels: Tensor, predictions: Tensor, count: int) -> str:
+def _missing_normalisation(model: LoadedModel, images: Tensor, labels: Tensor, correct: int, count: int) -> str:
+    """A model that lacks its normalisation may stay well above chance. It shows in how much a usual one helps."""
+    total = len(labels)
+    enough = max(correct, total / count) + max(_CLEAR_GAIN * total, 2 * math.sqrt(total))
+    if model.mean is not None or enough > total:
+        return ""
+    cured, mean, std = max(
+        (int((_predictions(model, images, mean, std) == labels).sum()), mean, std)
+        for mean, std in _USUAL_NORMALISATIONS
+        if mean.count(",") + 1 in (1, images.shape[1])
+    )
+    found = f"The likely cause is normalisation: --mean {mean} --std {std} gives {cured / total:.0%}."
+    return found if cured >= enough else ""
+
+
+def _likely_cause(labels: Tensor, predictions: Tensor, count: int) -> str:
     pairs = Counter(zip(labels.tolist(), predictions.tolist(), strict=True))
     shift, shifted = Counter(((predictions - labels) % count).tolist()).most_common(1)[0]
     if shift in (1, count - 1) and count > 2 and shifted > len(labels) / 2 and len(labels.unique()) > 1:
@@ -74,15 +93,6 @@ def _likely_cause(model: LoadedModel, images: Tensor, labels: Tensor, prediction
             "Give --classes with the model's own order, or correct the labels."
         )
 
-    if model.mean is None:
-        tried = [
-            (int((_predictions(model, images, mean, std) == labels).sum()), mean, std)
-            for mean, std in _USUAL_NORMALISATIONS
-            if mean.count(",") + 1 in (1, images.shape[1])
-        ]
-        correct, mean, std = max(tried)
-        if correct / len(labels) > 0.3 + 0.7 / count:
-            return f"The likely cause is normalisation: --mean {mean} --std {std} gives {correct / len(labels):.0%}."
     if len(predictions.unique()) <= len(labels.unique()) / 3:
         return "The likely cause is normalisation (--mean, --std) or untrained weights; check the label order too."
     return "Check the label order (--classes, --labels), then the normalisation (--mean, --std)."
@@ -91,4 +101,7 @@ def _likely_cause(model: LoadedModel, images: Tensor, labels: Tensor, prediction
 def _predictions(model: LoadedModel, images: Tensor, mean: str = "0", std: str = "1") -> Tensor:
     normalise = Normalised(lambda pixels: pixels, numbers(mean, "mean"), numbers(std, "std")).to(images.device)
     network = model.network if (mean, std) == ("0", "1") else lambda pixels: model.network(normalise(pixels))
-    return Attacker(network).logits(images).argmax(1).cpu()
+    try:
+        return Attacker(network).logits(images).argmax(1).cpu()
+    except InputError:  # A model may refuse values outside [0, 1].
+        return torch.full((len(images),), -1)

@@ -1,5 +1,6 @@
 """A model's classes, and the index that a folder name, a label or a target stands for."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from pinprick.errors import InputError
 from pinprick.sources.words import printable
 
 IMAGENET_CLASSES = 1000
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0+)?")  # A spreadsheet may save 3 as 3.0 or 3,00.
+_NUMBER = re.compile(r"\+?[0-9]{1,15}([.,][0-9]+)?([eE][+-][0-9]{2})?")  # 3 may be saved as 3.0, 3,00 or 3e+00.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,\s'][0-9]{3}")
 _WORDNET_ID = re.compile(r"n[0-9]{8}")
 
 
@@ -28,8 +30,14 @@ def is_wordnet_id(text: str) -> bool:
 
 
 def whole_number(text: str) -> int | None:
-    found = _WHOLE_NUMBER.fullmatch(text.strip())
-    return int(found[1]) if found else None
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text.strip()) else math.nan
+    return int(number) if number.is_integer() else None
+
+
+def _readings(text: str) -> list[int]:
+    """1,000 is one or a thousand."""
+    grouped = int(re.sub(r"\D", "", text)) if _GROUPED.fullmatch(text.strip()) else None
+    return [number for number in (whole_number(text), grouped) if number is not None]
 
 
 def _plain(name: str) -> str:
@@ -60,7 +68,7 @@ class Classes:
         if len(found) == 1:
             return found[0]
         if found:
-            raise InputError(f"{what} {text!r} could be class {' or '.join(map(str, found))}: use the index.")
+            raise InputError(f"{what} {text!r} could be class {' or '.join(map(str, found))}: use its plain index.")
         near = get_close_matches(_plain(text), [_plain(name) for name in self.names or []], 1)
         names = (
             "name the classes with --classes" if self.names is None else f"a name such as {(near or self.names)[0]!r}"
@@ -73,8 +81,8 @@ class Classes:
         for table in self._tables:
             if _plain(text) in table:
                 return table[_plain(text)]
-        if (number := whole_number(text)) is not None:
-            return [number] if number < self.count else []
+        if numbers := _readings(text):
+            return [number for number in numbers if number < self.count]
         if is_wordnet_id(text) and self.count == IMAGENET_CLASSES and _plain(text) in imagenet():
             return [list(imagenet()).index(_plain(text))]
         return []

@@ -18,6 +18,10 @@ def mask_for(feed: Feed, mask: Any) -> Tensor:
     """(C, H, W), the same for every image, from a picture, an .npy file or an array."""
     if isinstance(mask, str | Path):
         mask = _read(Path(mask), feed)
+    if len(shape := tuple(np.shape(mask))) == 4 and shape[0] > 1:
+        raise InputError(
+            f"The mask has shape {shape}, but a run takes one mask for all images: give (H, W) or (C, H, W)."
+        )
     allowed = as_mask(mask, torch.empty(1, *feed.shape))[0].contiguous()
     if not allowed.any():
         raise InputError("The mask allows no change, so any model would look robust: make it white where one may be.")
