@@ -1,6 +1,10 @@
 """Every form of MODEL gives what its own library gives on the same photo."""
 
 import json
+import sys
+from enum import Enum
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,6 +97,25 @@ def test_torchvision_from_its_cache(tmp_path, monkeypatch):
     model = load_model("torchvision:squeezenet1_1")
     assert torch.allclose(answer(model), net(weights.transforms()(PHOTO)[None]), atol=1e-5)
     assert model.class_names[281] == "tabby"
+
+
+def test_robustbench_finds_a_name_among_its_data_sets(monkeypatch, net):
+    """RobustBench pins an old timm, so its three entry points stand in for it."""
+    data, threat = Enum("Data", {"ten": "cifar10", "hundred": "cifar100"}), Enum("Threat", {"Linf": "Linf"})
+    asked = []
+    package = SimpleNamespace(
+        __spec__=ModuleSpec("robustbench", None),
+        model_dicts={each: {threat.Linf: {"Net": None}} for each in data},
+        load_model=lambda name, model_dir, dataset, threat_model: asked.append(dataset) or net,
+        get_preprocessing=None,
+    )
+    for name in ("autoattack", "robustbench", "robustbench.data", "robustbench.model_zoo", "robustbench.utils"):
+        monkeypatch.setitem(sys.modules, name, package)
+    assert load_model("robustbench:Net").class_names[3] == "cat"
+    assert load_model("robustbench:CIFAR100/linf/Net").preprocessing.size == (32, 32)
+    assert asked == [data.ten, data.hundred]
+    with pytest.raises(InputError, match="no model 'imagenet/Net'"):
+        load_model("robustbench:imagenet/Net")
 
 
 @pytest.mark.parametrize("dynamic", [None, ({0: torch.export.Dim("batch", min=3, max=4)},)], ids=["fixed", "bounded"])

@@ -18,15 +18,15 @@ def as_adv_lib(method: str | Method = "auto", **options: Any) -> Callable[..., T
     clean. The model itself is searched, not a quicker copy, since these tools wrap it to count and check its calls.
     """
     chosen = method if isinstance(method, Method) else method_named(method)
+    options.setdefault("form", "plain")
 
     def adapted(
         model: Model, inputs: Tensor, labels: Tensor, targets: Tensor | None = None, targeted: bool = False
     ) -> Tensor:
-        if targets is not None and not targeted:
-            targets = None  # AttackBench passes both, and only `targeted` decides.
-        elif targeted and targets is None:
-            labels, targets = None, labels  # Adversarial Library passes the targets as labels.
-        result = attack(model, inputs, labels, chosen, target=targets, **{"form": "plain"} | options)
+        # Adversarial Library passes the targets as `labels`; AttackBench passes both.
+        truth = None if targeted and targets is None else labels
+        target = None if not targeted else labels if targets is None else targets
+        result = attack(model, inputs, truth, chosen, target=target, **options)
         return result.adversarial.to(inputs.dtype)
 
     return adapted

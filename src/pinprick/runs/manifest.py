@@ -107,7 +107,7 @@ def differences(stored: dict[str, Any], present: dict[str, Any]) -> str:
     before, now = stored["data"], present["data"]
     if before["images"] != now["images"]:
         found.append(f"the data or --limit ({before['images']:,} images in the run, {now['images']:,} now)")
-    elif before["sha256"] != now["sha256"]:
+    elif (before["sha256"], before["shape"]) != (now["sha256"], now["shape"]):
         found.append(f"the data (the run has other images, from {before['name']})")
     elif before.get("labels_sha256") != now["labels_sha256"]:
         found.append("the data's labels")

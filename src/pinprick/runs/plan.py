@@ -63,7 +63,7 @@ class Plan:
 
     def described(self) -> dict[str, Any]:
         """As run.json holds it."""
-        methods = {
+        methods: dict[str, Any] = {
             attack.label: {
                 "method": attack.method.name,
                 "structure": self.structure_of(attack),

@@ -135,7 +135,8 @@ class Store:
 
     def _gathered(self, manifest: dict[str, Any]) -> Run:
         records: list[Record] = []
-        skipped, diagnostics = [], {}
+        skipped: list[dict[str, Any]] = []
+        diagnostics: dict[str, None] = {}
         for path in self._parts():
             try:
                 part = read_json(path)

@@ -144,7 +144,8 @@ def _misfit(value: Any, form: Any) -> str | None:
     if isinstance(form, list):
         parts = [(str(at), item, form[0]) for at, item in enumerate(value)]
     elif isinstance(form, dict):
-        parts = [(key, value.get(key, ...), form.get("*") or form[key]) for key in (value if "*" in form else form)]
+        forms = dict.fromkeys(value, form["*"]) if "*" in form else form
+        parts = [(key, dict(value).get(key, ...), its) for key, its in forms.items()]
     else:
         return "" if value is ... else None
     return next((f".{key}{where}" for key, item, its in parts if (where := _misfit(item, its)) is not None), None)

@@ -36,6 +36,7 @@ def class_names_of(data: Any) -> list[str] | None:
 
 
 def _pairs(data: Any) -> Iterator[tuple[Any, Any]]:
+    items: Iterator[Any]
     if isinstance(data, DataLoader):
         with torch.random.fork_rng([]):  # A loader draws its workers' seed from the caller's generator.
             items = iter(_in_order(data))

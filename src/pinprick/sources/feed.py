@@ -128,7 +128,8 @@ def open_feed(data: Any, model: LoadedModel, labels: Any = None, limit: int | No
         if labels is None or source.naming is Naming.NOTES:
             known = labelling.named_after(known, source.class_names, source.naming is Naming.NOTES)
 
-    digests, images, found = bytearray(), [], []
+    images: list[str] = []
+    digests, found = bytearray(), []
     for source in sources:
         translate = labelling.translation(source, known) if labels is None else lambda label: None
         for sample in _stream([source], None if limit is None else limit - len(images)):
@@ -181,7 +182,7 @@ def _digest(sample: Sample) -> bytes:
         with suppress(OSError), content.open("rb") as file:  # It will be named as unreadable when it is decoded.
             hashlib.file_digest(file, lambda: digest)
     else:
-        digest.update(content if isinstance(content, bytes) else f"{np.shape(content)}".encode() + content.tobytes())
+        digest.update(content if isinstance(content, bytes) else content.tobytes())
     return digest.digest()
 
 

@@ -83,8 +83,10 @@ def load_model(
         with redirect_stdout(sys.stderr):
             if code is None:
                 parts = ZOOS[zoo.lower()](name)
+            elif code[1] is None:
+                parts = code_files.from_exported(code[0], place)
             else:
-                parts = code_files.from_exported(code[0], place) if code[1] is None else code_files.from_python(*code)
+                parts = code_files.from_python(code[0], code[1])
         if not isinstance(owner := getattr(parts.network, "__self__", parts.network), nn.Module):
             place = place if device is not None else torch.device("cpu")  # A plain function cannot be moved.
         elif code is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pinprick.sources.words import one_line
 
@@ -71,7 +71,7 @@ def open_photo(content: Path | bytes | Image.Image) -> Image.Image:
             return ImageOps.exif_transpose(photo)
     except Image.DecompressionBombError:
         raise UnreadableError(f"it has more than the limit of {MOST_PIXELS:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError("it is not an image in a known format; save it as PNG or JPEG") from None
     except Exception as error:  # A damaged file can make a decoder raise anything.
         raise UnreadableError(one_line(error)) from None

@@ -1,7 +1,9 @@
 """Pretrained models by name, each with the preprocessing and class names of its own configuration."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -108,6 +110,9 @@ def from_torchvision(name: str) -> Parts:
 def from_robustbench(name: str) -> Parts:
     """NAME, DATASET/NAME or DATASET/THREAT/NAME. RobustBench's models normalise for themselves."""
     _require("robustbench", "robustbench")
+    if "autoattack" not in sys.modules and find_spec("autoattack") is None:
+        # RobustBench 1.1.1 imports `autoattack`, but installs it under this name.
+        sys.modules["autoattack"] = import_module("pyautoattack")
     from robustbench.data import get_preprocessing
     from robustbench.model_zoo import model_dicts
     from robustbench.utils import load_model
