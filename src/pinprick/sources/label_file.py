@@ -16,7 +16,7 @@ from pinprick.sources.words import read_text
 Table = list[tuple[int, list[str]]]  # The rows that hold anything, with their line numbers.
 
 _MOST_TITLE_ROWS = 100
-_SEPARATORS = ",;\t| "
+_SEPARATORS = "\t;|, "  # Those that names and numbers hold least often come first.
 _IMAGE_HEADS = (
     "image", "imagepath", "filepath", "path", "filename", "file", "imagename", "imagefile", "img", "photo", "imageid",
     "name", "id", "index", "row",
@@ -72,10 +72,10 @@ def read_labels(path: Path, images: list[str], whole: bool, classes: Classes) ->
 
 def _entries(path: Path, classes: Classes) -> list[Entry]:
     text = read_text(path, "--labels")
-    tables = [_table(text, separator, path) for separator in _SEPARATORS]
+    separators = [separator for separator in _SEPARATORS if separator in text] or [","]
     for read in (_under_header, _bare_list, _two_columns):
-        for table in tables:
-            if entries := read(table, classes):
+        for separator in separators:
+            if entries := read(_table(text, separator, path), classes):
                 return entries
     raise InputError(f"{path} is not a table of labels: give it two columns, headed 'image' and 'label'.")
 
@@ -88,7 +88,7 @@ def _under_header(table: Table, classes: Classes) -> list[Entry]:
         )
         if images and labels:
             rows = [(line, cells + [""] * len(heads)) for line, cells in table[at + 1 :]]
-            label = max(labels, key=lambda column: sum(bool(classes.matches(cells[column])) for _, cells in rows))
+            label = max(labels, key=lambda column: any(classes.matches(cells[column]) for _, cells in rows))
             return [Entry(line, cells[images[0]], cells[label]) for line, cells in rows]
     return []
 
