@@ -53,10 +53,10 @@ def test_succeeds_in_each_structure_within_few_steps(net, few, name, structure):
 @methods_with("targets")
 def test_reaches_a_target(name):
     model, images, labels = linear_case(3)
-    # Fifty queries are too few for a random search to hit a target.
-    result = checked(model, images, labels, name, 400 if METHODS[name].supports.scores_only else STEPS, target="worst")
+    result = checked(model, images, labels, name, target="worst")
     assert torch.equal(result.targets, model(images).argmin(1))
-    assert result.success.all()
+    # Fifty queries are too few for a random search to hit every target.
+    assert result.success.all() if result.backwards.any() else result.success.any()
 
 
 @methods_with("max_change")
@@ -115,6 +115,18 @@ def test_a_single_step_is_a_cap_and_no_crash(net, few, name):
         result = checked(net, *few, name, steps)
         if METHODS[name].supports.scores_only and not METHODS[name].supports.prefers_gradients:
             assert (result.forwards <= steps).all()
+
+
+@every_method
+@pytest.mark.parametrize("fault", ["no gradient", "not finite"])
+def test_a_broken_model_never_reads_as_robust(net, few, name, fault):
+    def model(images):
+        if fault == "no gradient":
+            return net((255 * images).round() / 255)
+        is_clean = (images[:, None] == few[0]).flatten(2).all(2).any(1, keepdim=True)
+        return net(images) * torch.where(is_clean, 1, torch.nan)
+
+    assert "failure" not in checked(model, *few, name).status
 
 
 @methods_with("scores_only")

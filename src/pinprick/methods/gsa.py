@@ -32,6 +32,7 @@ class _State(Rows):
     rate: Tensor  # η
     sparsity: Tensor  # w_s
     sharpness: Tensor
+    fooled: Tensor  # At any size.
 
 
 def shrink(values: Tensor, threshold: Tensor, norm: str) -> Tensor:
@@ -61,7 +62,7 @@ class Gsa(Method):
     logit_size: float | None = setting(40.0, LOGIT_SIZE_DOC, above=0)
 
     def run(self, problem: Problem) -> None:
-        left = self.steps
+        left, sparsity = self.steps, problem.each(float(self.sparsity))
         for attempt in range(self.attempts):
             rows = (~problem.found).nonzero()[:, 0]
             if len(rows) == 0 or left == 0:
@@ -71,13 +72,13 @@ class Gsa(Method):
                 steps = left if attempt == self.attempts - 1 else (left + 1) // 2
                 left -= steps
             with problem.only(rows) as part:
-                self._attempt(part, attempt, steps)
+                fooled = self._attempt(part, sparsity[rows], steps)
+            # Deviations: w_s has no floor, since ε cannot grow instead, and it rises after a success over the budget.
+            sparsity[rows] *= torch.where(fooled, 2, self.relaxation)
 
-    def _attempt(self, problem: Problem, attempt: int, steps: int) -> None:
-        # Deviation: w_s has no floor, since ε cannot grow instead.
-        sparsity = problem.each(float(self.sparsity * self.relaxation**attempt))
+    def _attempt(self, problem: Problem, sparsity: Tensor, steps: int) -> Tensor:
         zero, scale = problem.each(0.0), sharpness(problem, self.logit_size)
-        state = _State(torch.zeros_like(problem.images), zero, zero, sparsity, scale)
+        state = _State(torch.zeros_like(problem.images), zero, zero, sparsity, scale, problem.each(False))
         for stage in range(_STAGES):
             length = steps * (stage + 1) // _STAGES - steps * stage // _STAGES
             if length == 0:
@@ -90,15 +91,16 @@ class Gsa(Method):
                 problem.each(min(rate, 1 / (1 / penalty + 2 * self.energy))),
             )
             state = repeat(self._step, problem, state, length)
+        return state.fooled
 
     def _step(self, problem: Problem, state: _State) -> None:
         delta, penalty = state.delta, per_image(state.penalty)
-        # Deviation: the model sees every iterate rounded, not only the last, so no success leans on what rounding drops.
+        # Deviation: the model sees every iterate rounded, not only the last, so that rounding undoes no success.
         rounded = problem.rounded(delta)
         logits, gradient = problem.gradient(
             rounded, lambda logits: towards_wanted(problem.goal, logits * state.sharpness[:, None])
         )
-        problem.record(rounded, logits)
+        state.fooled = state.fooled | problem.record(rounded, logits)
         # Deviation: a long step's loss term is capped, or it would throw values beyond the penalty's reach.
         cap = state.sparsity + _LONGEST_MOVE / state.rate
         gradient = gradient * per_image(cap / torch.maximum(gradient.abs().amax((1, 2, 3)), cap))

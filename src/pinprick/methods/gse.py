@@ -83,7 +83,7 @@ class Gse(Method):
     choosing: int | None = setting(
         None, "T₁, phase 1's steps of 200. None is 30, or 50 with a target or above 64×64.", least=1, most=200
     )
-    logit_size: float | None = setting(512.0, LOGIT_SIZE_DOC, above=0)
+    logit_size: float | None = setting(2048.0, LOGIT_SIZE_DOC, above=0)
 
     def run(self, problem: Problem) -> None:
         steps = self.rounds * _ROUND_STEPS if self.steps is None else self.steps - 1

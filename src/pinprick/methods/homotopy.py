@@ -107,9 +107,8 @@ class Homotopy(Method):
         proposal = hard_threshold(problem, groups, ahead - per_image(rate) * slope, 2 * rate * state.weight)
         proposal = proposal * groups.spread(largest(groups.total(proposal**2), state.allowed))
         delta = problem.rounded(proposal)
-        logits = problem.logits(delta)
-        problem.record(delta, logits, _cost(problem, delta))
-        value = objective(proposal, logits)
+        problem.attempt(delta, _cost(problem, delta))
+        value = objective(proposal, problem.logits(proposal))  # Unrounded, or a short step would show no descent.
         descent = _DESCENT * (proposal - ahead).square().sum((1, 2, 3))
         accepted = value <= torch.maximum(at_ahead, reference) - descent
 

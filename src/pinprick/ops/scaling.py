@@ -4,14 +4,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from pinprick.core.problem import Problem
-from pinprick.ops.losses import logit_scale
 
-LOGIT_SIZE_DOC = "Logits are rescaled until the clean top one leads their mean by this; None leaves them, as published."
+LOGIT_SIZE_DOC = "The top logit's usual lead over the mean once rescaled; None leaves the logits as they are."
 
 
 def sharpness(problem: Problem, logit_size: float | None) -> Tensor:
     """(N,) the factor on each image's logits that brings them to this size."""
-    return problem.each(1.0) if logit_size is None else logit_size / logit_scale(problem)
+    return problem.each(1.0) if logit_size is None else logit_size / problem.scale
 
 
 def unit_length(values: Tensor, order: float = 2) -> Tensor:
