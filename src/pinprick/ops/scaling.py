@@ -17,4 +17,5 @@ def unit_length(values: Tensor, order: float = 2) -> Tensor:
     """Each image's values over their norm, however small they are; zeros stay zeros."""
     # Dividing by the peak first keeps the squares of a saturated loss's gradient from underflowing.
     values = values / values.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
-    return values / vector_norm(values, order, (1, 2, 3), keepdim=True).clamp(min=1e-6)
+    norms: Tensor = vector_norm(values, order, (1, 2, 3), keepdim=True)
+    return values / norms.clamp(min=1e-6)
