@@ -79,7 +79,7 @@ def explain(
 
 def _interleaved(results: list[Result]) -> Result:
     """Every result's first row, then every result's second, and so on."""
-    joined = dict(vars(results[0]), seconds=sum(result.seconds for result in results))
+    joined: dict[str, Any] = dict(vars(results[0]), seconds=sum(result.seconds for result in results))
     for entry in fields(Result):
         parts = [getattr(result, entry.name) for result in results]
         if isinstance(parts[0], Tensor):

@@ -39,7 +39,7 @@ def saliency_map(
             gradients = torch.cat([_gradients(classifier, *batch) for batch in zip(*batches, strict=True)], 1)
         except ModelError:
             return torch.full_like(images, math.nan, dtype=torch.float32)
-        of_target, of_label = gradients
+        of_target, of_label = gradients.unbind()
         product = of_target * of_label.abs()
         return product if signed else product.masked_fill((of_target < 0) | (of_label > 0), 0)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from pinprick.cli import options
+from pinprick.cli.attack import Mask
 from pinprick.cli.options import option
 from pinprick.cli.terminal import say
 
@@ -22,6 +23,7 @@ def explain(
     target: Targets = None,
     confidence: Confidence = "0.9",
     max_change: options.MaxChange = None,
+    mask: Mask = None,
     steps: options.Steps = None,
     limit: options.Limit = None,
     classes: options.Classes = None,
@@ -42,6 +44,7 @@ def explain(
     from pinprick.runs.runner import carry_out
     from pinprick.runs.stored import REPORT
     from pinprick.sources.feed import open_feed
+    from pinprick.sources.masks import mask_for
     from pinprick.sources.models import load_model
 
     method, loaded = Counterfactual(steps=steps), load_model(model, device, mean, std, size)
@@ -53,7 +56,8 @@ def explain(
         Attack(f"to {name}" if names.count(name) == 1 else f"to {name} ({aim})", method, None, aim, sure)
         for name, aim in zip(names, aims, strict=True)
     ]
-    run = carry_out(Plan(attacks, reach, seed=seed), loaded, feed, out, batch_size)
+    plan = Plan(attacks, reach, mask=None if mask is None else mask_for(feed, mask), seed=seed)
+    run = carry_out(plan, loaded, feed, out, batch_size)
 
     asked = [record for record in run.records if record.target != record.label]
     for record in run.records[:_MOST_LISTED]:

@@ -56,7 +56,7 @@ def marked(original: Pixels, result: Pixels) -> Pixels:
     amounts = strength(original, result)[..., None]
     backdrop = 20 + original.mean(2, keepdims=True) // 16 * 5  # Sixteen greys make a small PNG.
     marks = _WEAKEST + (_STRONGEST - _WEAKEST) * (amounts / max(amounts.max(), 1))
-    return np.where(amounts > 0, marks, backdrop).astype(np.uint8)
+    return np.asarray(np.where(amounts > 0, marks, backdrop), np.uint8)
 
 
 def rings(original: Pixels, result: Pixels) -> list[Ring]:
