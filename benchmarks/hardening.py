@@ -1,6 +1,7 @@
 """Inner attacks and losses for hardening, each given the same work, and audited by auto and sparse-rs.
 
-Work is counted in training passes. A step of the inner attack needs no gradients of the weights, and counts as 0.7.
+Work is counted in training passes. A step of the inner attack needs no gradients of the weights, and counts as 0.7;
+its one forward pass counts as 0.3.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def trained(arguments, source, examples, text):
     for name, value in (setting.split("=") for setting in text.split(",")):
         given[name] = value if name in ("loss", "method") else ast.literal_eval(value)
     recipe = Recipe.checked(**given)
-    passes = (1 if recipe.loss == "sat" else 2) + ATTACK_STEP * recipe.steps
+    passes = (1 if recipe.loss == "sat" else 2) + ATTACK_STEP * recipe.steps + 0.3
     recipe = Recipe.checked(**given | {"epochs": given["epochs"] or arguments.work / passes / len(examples)})
     learner = Learner(source.network, examples.take(examples.rows[:2], source.device)[0], None)
     with tempfile.TemporaryDirectory() as scratch:

@@ -26,15 +26,15 @@ _OUT_OF_REACH = 1e4  # Added to the margin that a success needs, so that no meth
 class Adversary:
     """Attacks the weights as they are at each call, in evaluation mode. On a GPU a method keeps its graphs."""
 
-    def __init__(self, classifier: Classifier, recipe: Recipe, budget: int, batch_size: int) -> None:
-        self.engine, self.recipe, self.budget = Engine(classifier, classifier, batch_size), recipe, budget
+    def __init__(self, classifier: Classifier, recipe: Recipe, batch_size: int) -> None:
+        self.engine, self.recipe = Engine(classifier, classifier, batch_size), recipe
 
-    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, labels: Tensor, budget: int) -> Tensor:
         recipe, engine = self.recipe, self.engine
-        limits = Limits(recipe.structure, self.budget, recipe.max_change, torch.ones_like(images, dtype=torch.bool))
+        limits = Limits(recipe.structure, budget, recipe.max_change, torch.ones_like(images, dtype=torch.bool))
         with torch.no_grad(), evaluation_mode(engine.own.model):
             if recipe.method is None:
-                return changed_image(images, self._top_k(images, labels, limits))
+                return changed_image(images, self._top_k(images, labels, limits, budget))
             logits = engine.own(images)
             goal = Goal(labels, tolerance(logits, engine.own.resolution), targeted=False)
             problem = _Sparring.pose(engine, goal, limits, images, logits)
@@ -46,26 +46,31 @@ class Adversary:
             )
         return changed_image(images, ledger.strongest)
 
-    def _top_k(self, images: Tensor, labels: Tensor, limits: Limits) -> Tensor:
+    def _top_k(self, images: Tensor, labels: Tensor, limits: Limits, budget: int) -> Tensor:
         """Half of the budget goes to random corners. The rest goes where the gradients so far promise the most.
 
-        The random half keeps a model from learning to mislead the one gradient at the clean image.
+        The random half, and keeping only what the model confirms, stop it from learning to mislead the gradients.
         """
         low, high = limits.box(images)
         goal, structure = Goal(labels, torch.zeros_like(labels), targeted=False), limits.structure
         corners = torch.where(torch.rand_like(images) < 0.5, low, high)
-        delta = start = corners * self._best(torch.rand_like(structure.total(images)), self.budget // 2)
-        ascent = torch.zeros_like(images)
-        for _ in range(self.recipe.steps):
-            with torch.enable_grad(), model_failures():
+        delta = strongest = start = corners * self._best(torch.rand_like(structure.total(images)), budget // 2)
+        ascent, highest = torch.zeros_like(images), images.new_full((len(images),), -math.inf)
+        for steps_left in range(self.recipe.steps, -1, -1):
+            with torch.set_grad_enabled(steps_left > 0):
                 changed = (images + delta).requires_grad_()
                 logits = self.engine.own(changed)
                 loss = goal.others(logits).logsumexp(1) - goal.own(logits)
-                ascent = ascent / 2 + torch.autograd.grad(loss.sum(), changed)[0].nan_to_num(0, 0, 0)
-            corners = torch.where(ascent > 0, high, low)
-            gains = structure.total(ascent * (corners - start))
-            delta = torch.where(self._best(gains, self.budget - self.budget // 2), corners, start)
-        return delta
+            strongest, highest = torch.where(per_image(loss > highest), delta, strongest), highest.fmax(loss)
+            if steps_left:
+                with model_failures():
+                    ascent = ascent / 2 + torch.autograd.grad(loss, changed, torch.ones_like(loss))[0].nan_to_num(
+                        0, 0, 0
+                    )
+                corners = torch.where(ascent > 0, high, low)
+                gains = structure.total(ascent * (corners - start))
+                delta = torch.where(self._best(gains, budget - budget // 2), corners, start)
+        return strongest
 
     def _best(self, scores: Tensor, count: int) -> Tensor:
         if self.recipe.structure is Structure.REGION:

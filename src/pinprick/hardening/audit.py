@@ -8,7 +8,6 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from pinprick.attacker import Attacker
 from pinprick.core.classifier import evaluation_mode, isolated
 from pinprick.core.structure import Structure
 from pinprick.hardening.adversary import Adversary
@@ -66,17 +65,14 @@ class Audit:
         plan = Plan(attacks, None if recipe.max_change == 1 else recipe.max_change, seed=recipe.seed)
         attacked = held_out.take(held_out.rows[: self.count], torch.device("cpu"))
         run = carry_out(plan, model, open_feed(attacked, model, classes=self.class_names), out, allow_chance=True)
-
-        attacker = Attacker(model.network)
-        answers = [attacker.logits(images).argmax(1).cpu() for images, _ in held_out.first(len(held_out), model.device)]
-        return figures_of(run, recipe.budget, torch.cat(answers), torch.tensor(held_out.labels[held_out.rows]))
+        return figures_of(run, recipe.budget, *held_out.answers(model.network, len(held_out), model.device))
 
     def survivors(self, learner: Learner, schedule: Schedule) -> float:
-        """The accuracy under the inner attack, at its own budget."""
-        adversary = Adversary(learner.classifier, self.recipe, schedule.train_budget, schedule.batch_size)
+        """The accuracy under the inner attack, at its largest budget."""
+        adversary = Adversary(learner.classifier, self.recipe, schedule.batch_size)
         with isolated(learner.device, self.recipe.seed), evaluation_mode(learner):
             correct = [
-                learner(adversary(images, labels)).argmax(1) == labels
+                learner(adversary(images, labels, schedule.most_budget)).argmax(1) == labels
                 for images, labels in self.held_out.first(self.count, learner.device, schedule.batch_size)
             ]
         return float(torch.cat(correct).float().mean())
@@ -114,14 +110,15 @@ def collapse(before: Figures, after: Figures, survived_training: float) -> str |
     if narrowed and (after.clean_accuracy < before.clean_accuracy or after.commonest_answer == 1):
         return (
             f"Training has collapsed: the model gives one answer for {after.commonest_answer:.0%} of the images, and "
-            "that is no robustness. Train again with a smaller --train-budget or --rate."
+            "that is no robustness. Train again with a lower --rate, and without --train-budget."
         )
     if after.clean_accuracy < before.clean_accuracy * 2 / 3:
         return (
             f"Training has collapsed: clean accuracy fell from {before.clean_accuracy:.0%} to "
-            f"{after.clean_accuracy:.0%}. Train again with a smaller --train-budget or --rate."
+            f"{after.clean_accuracy:.0%}. Train again with a lower --rate, and without --train-budget."
         )
-    if survived_training > after.clean_accuracy / 2 and after.robust_interval[1] < survived_training / 2:
+    misled = survived_training > after.clean_accuracy / 2 and after.robust_interval[1] < survived_training / 2
+    if misled and _no_gain(before, after):
         return (
             f"Training has collapsed: {survived_training:.0%} of the images withstand the attack that it used, but "
             f"only {after.robust_accuracy:.0%} the audit. The model has learnt to mislead that attack: raise --steps."
@@ -131,11 +128,10 @@ def collapse(before: Figures, after: Figures, survived_training: float) -> str |
 
 def cautions(before: Figures, after: Figures, steps: int) -> list[str]:
     lost = before.clean_accuracy - after.clean_accuracy
-    no_further = (after.median_needed or math.inf) <= (before.median_needed or math.inf)
     found = {
-        f"Clean accuracy fell by {100 * lost:.0f} points: a smaller --train-budget costs less.": lost > _TOLERABLE_LOSS,
-        "The model is no more robust than before: give more images or --epochs.": no_further
-        and after.robust_accuracy <= before.robust_accuracy,
+        f"Clean accuracy fell by {100 * lost:.0f} points: a smaller --budget or --rate costs less.": lost
+        > _TOLERABLE_LOSS,
+        "The model is no more robust than before: give more images or --epochs.": _no_gain(before, after),
         f"The gradients are masked: on {after.masked_share:.0%} of the images, random search did much better than "
         "auto. The figures take the better of the two, but a longer search may need less still.": after.masked_share
         > _MASKED_SHARE,
@@ -143,3 +139,8 @@ def cautions(before: Figures, after: Figures, steps: int) -> list[str]:
         f"The audit took {steps} steps, not the full {FULL_EFFORT:,}: it overstates robustness.": steps < FULL_EFFORT,
     }
     return [caution for caution, holds in found.items() if holds]
+
+
+def _no_gain(before: Figures, after: Figures) -> bool:
+    earlier, later = (math.inf if each.median_needed is None else each.median_needed for each in (before, after))
+    return later <= earlier and after.robust_accuracy <= before.robust_accuracy

@@ -26,22 +26,22 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
         raise InputError(f"{file} is damaged ({error}): delete it to train again.") from None
 
 
-def save(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer, done: int) -> None:
+def save(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer, done: int, level: float) -> None:
     moments = {
         f"optimiser/{index}/{name}": value
         for index, state in optimiser.state_dict()["state"].items()
         for name, value in state.items()
     }
-    write_tensors(file, {**model.state_dict(), **moments, "done": torch.tensor(done)})
+    write_tensors(file, {**model.state_dict(), **moments, "progress": torch.tensor([done, level], dtype=torch.float64)})
 
 
-def load(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> int:
-    """Returns the number of updates that are done."""
+def load(file: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> tuple[int, float]:
+    """Returns the number of updates that are done, and the level of the curriculum."""
     tensors, stored = read_tensors(file), optimiser.state_dict()
     for key in [key for key in tensors if key.startswith("optimiser/")]:
         _, index, name = key.split("/")
         stored["state"].setdefault(int(index), {})[name] = tensors.pop(key)
-    done = int(tensors.pop("done"))
+    done, level = tensors.pop("progress").tolist()
     model.load_state_dict(tensors)
     optimiser.load_state_dict(stored)
-    return done
+    return int(done), level

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pinprick.attacker import Attacker
+from pinprick.core.classifier import Model
 from pinprick.core.limits import from_bytes
 from pinprick.errors import InputError
 from pinprick.runs.progress import progress_bar, tell
@@ -87,6 +88,12 @@ class Examples:
         """So many images and their labels, in batches."""
         rows = self.rows[:count]
         return (self.take(rows[start : start + size], device) for start in range(0, len(rows), size))
+
+    def answers(self, model: Model, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The model's classes for the first `count` images, and their labels."""
+        attacker = Attacker(model)
+        classes = [attacker.logits(images).argmax(1).cpu() for images, _ in self.first(count, device)]
+        return torch.cat(classes), torch.tensor(self.labels[self.rows[:count]])
 
     def take(self, rows: Indices, device: torch.device) -> tuple[Tensor, Tensor]:
         return from_bytes(torch.tensor(self.pixels[rows]).to(device)), torch.tensor(self.labels[rows]).to(device)

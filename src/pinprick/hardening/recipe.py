@@ -13,11 +13,11 @@ from pinprick.methods import check_support, method_named
 
 TOP_K = "top-k"
 LOSSES = ("sat", "strades")
-METHOD_STEPS = 10  # Of any inner attack but top-k, which takes one.
+_TOP_K_STEPS, _METHOD_STEPS = 3, 10
 _DEFAULTS: dict[str, Any] = {"loss": "sat", "beta": 6.0, "batch_size": 64, "rate": 0.02, "seed": 0}
 _BUDGET_MULTIPLE = 4  # A short attack needs a larger budget to do what a long one does within the user's.
 _MOST_SHARE = 1 / 8  # Of an image, beyond which a change starts to hide what the image shows.
-_EXAMPLES = 150_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
+_EXAMPLES = 100_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
 _MOST_EPOCHS = 30
 
 
@@ -56,7 +56,7 @@ class Recipe:
         method = _inner_method(given["method"])
         limited = given["max_change"] is not None
         structure = check_support(method or method_named("auto"), given["structure"], False, limited, False)
-        steps = given["steps"] or (1 if method is None else method.steps or METHOD_STEPS)
+        steps = given["steps"] or (_TOP_K_STEPS if method is None else method.steps or _METHOD_STEPS)
         derived: dict[str, Any] = {
             "method": method and replace(method, steps=steps), "steps": steps, "structure": structure, "loss": loss,
             "max_change": arguments.as_max_change(given["max_change"]),
@@ -72,7 +72,8 @@ class Recipe:
         usual = max(self.budget, min(_BUDGET_MULTIPLE * self.budget, int(_MOST_SHARE * units)))
         epochs = self.epochs or min(max(_EXAMPLES / images, 1), _MOST_EPOCHS)
         batch_size = min(self.batch_size, images)
-        return Schedule(self.train_budget or usual, batch_size, math.ceil(epochs * (images // batch_size)))
+        least, most = self.train_budget or 1, self.train_budget or usual
+        return Schedule(least, most, batch_size, math.ceil(epochs * (images // batch_size)))
 
     def described(self) -> dict[str, Any]:
         method = {"name": TOP_K} if self.method is None else {"name": self.method.name, **asdict(self.method)}
@@ -81,7 +82,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Schedule:
-    train_budget: int
+    least_budget: int  # Of the inner attack.
+    most_budget: int
     batch_size: int  # Over all processes, so that training can continue with another number of them.
     updates: int
 

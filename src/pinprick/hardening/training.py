@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.functional import cross_entropy, kl_div, pad
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,6 +21,7 @@ from pinprick.core.classifier import isolated, model_failures
 from pinprick.errors import InputError, ModelError
 from pinprick.hardening import checkpoint
 from pinprick.hardening.adversary import Adversary
+from pinprick.hardening.curriculum import Curriculum
 from pinprick.hardening.examples import Examples
 from pinprick.hardening.learner import Learner
 from pinprick.hardening.recipe import Recipe, Schedule
@@ -29,16 +30,22 @@ from pinprick.runs.runner import place_in_team
 
 CHECKPOINT_SECONDS = 5.0
 _CHECKPOINT_SHARE = 0.02  # Of the time, at most, goes into writing checkpoints: a large model's come less often.
-_WARM_UP = 0.1
+_WARM_UP = 0.1  # Of the updates. The rate then falls in a straight line.
+_ACCURACY_SAMPLE = 256
+_LARGEST_GRADIENT = 10.0
 
 
-def training_loss(learner: nn.Module, recipe: Recipe, images: Tensor, changed: Tensor, labels: Tensor) -> Tensor:
-    """sAT is CE(x + δ, y). sTRADES is CE(x, y) + β·KL(p(x) ‖ p(x + δ))."""
+def training_loss(
+    learner: nn.Module, recipe: Recipe, images: Tensor, changed: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """sAT is CE(x + δ, y). sTRADES is CE(x, y) + β·KL(p(x) ‖ p(x + δ)). Also gives the classes of x + δ."""
     if recipe.loss == "sat":
-        return cross_entropy(learner(changed), labels)
+        attacked = learner(changed)
+        return cross_entropy(attacked, labels), attacked.argmax(1)
     # One pass, so that batch norm learns the statistics of both kinds together.
     clean, attacked = learner(torch.cat([images, changed])).log_softmax(1).chunk(2)
-    return cross_entropy(clean, labels) + recipe.beta * kl_div(attacked, clean, reduction="batchmean", log_target=True)
+    divergence = kl_div(attacked, clean, reduction="batchmean", log_target=True)
+    return cross_entropy(clean, labels) + recipe.beta * divergence, attacked.argmax(1)
 
 
 def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedule, file: Path) -> None:
@@ -50,18 +57,20 @@ def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedu
     peak_rate = recipe.rate * _typical_size(weights)
     optimiser = torch.optim.Adam(weights, peak_rate, fused=device.type in ("cpu", "cuda"))
     scaler = torch.amp.GradScaler(device.type, enabled=learner.precision == "fp16")
-    done = checkpoint.load(file, learner, optimiser) if file.exists() else 0
+    accuracy = float(torch.eq(*examples.answers(learner.network, _ACCURACY_SAMPLE, device)).float().mean())
+    done, level = checkpoint.load(file, learner, optimiser) if file.exists() else (0, schedule.least_budget)
+    curriculum = Curriculum(schedule.least_budget, schedule.most_budget, accuracy, level)
     if rank == 0:
         tell(
             f"{schedule.updates:,} updates of {schedule.batch_size} images from {len(examples):,}, against changes of "
-            f"{schedule.train_budget} ({recipe.structure}), in {learner.precision} on {processes} × {device.type}."
+            f"up to {schedule.most_budget} ({recipe.structure}), in {learner.precision} on {processes} × {device.type}."
         )
     if done and rank == 0:
         tell(f"Resuming from the checkpoint at update {done:,} of {schedule.updates:,}.")
     for module in learner.modules():
         module.training = True  # Not train(): an exported program refuses that call.
     shared = DistributedDataParallel(learner, find_unused_parameters=True) if processes > 1 else learner
-    adversary = Adversary(learner.classifier, recipe, schedule.train_budget, schedule.batch_size)
+    adversary = Adversary(learner.classifier, recipe, schedule.batch_size)
 
     due = time.monotonic() + CHECKPOINT_SECONDS
     with progress_bar("Training", schedule.updates, shown=rank == 0) as show:
@@ -70,11 +79,12 @@ def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedu
             with isolated(device, seed), torch.enable_grad(), _out_of_memory_explained(), model_failures():
                 images, labels = examples.take(rows[rank::processes], device)
                 images = augmented(images) if recipe.augment else images
-                loss = training_loss(shared, recipe, images, adversary(images, labels), labels)
+                changed = adversary(images, labels, curriculum.budget)
+                loss, classes = training_loss(shared, recipe, images, changed, labels)
                 optimiser.zero_grad()
                 scaler.scale(loss).backward()
             scaler.unscale_(optimiser)
-            norm = nn.utils.clip_grad_norm_(weights, 10.0)
+            norm = nn.utils.clip_grad_norm_(weights, _LARGEST_GRADIENT)
             # In fp16 a gradient may overflow: the scaler then skips the update.
             if not (loss if scaler.is_enabled() else loss + norm).isfinite():
                 raise ModelError(
@@ -85,10 +95,16 @@ def train(learner: Learner, examples: Examples, recipe: Recipe, schedule: Schedu
             optimiser.param_groups[0]["lr"] = peak_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
             scaler.step(optimiser)
             scaler.update()
+            correct = (classes == labels).sum()
+            if processes > 1:
+                distributed.all_reduce(correct)
+            curriculum.adapt(int(correct) / len(rows))
             show(update + 1)
             if rank == 0 and (now := time.monotonic()) >= due:
-                checkpoint.save(file, learner, optimiser, update + 1)
+                checkpoint.save(file, learner, optimiser, update + 1, curriculum.level)
                 due = now + max(CHECKPOINT_SECONDS, (time.monotonic() - now) / _CHECKPOINT_SHARE)
+    if rank == 0:
+        tell(f"Training ended with the inner attack's budget at {curriculum.budget}.")
 
 
 def augmented(images: Tensor) -> Tensor:
