@@ -89,6 +89,8 @@ def main():
     parser.add_argument("--tables", nargs="+", type=int, choices=TABLES, default=list(TABLES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--slow", nargs="+", choices=METHODS, default=[], help="methods that take fewer images")
+    parser.add_argument("--slow-count", type=int, default=8, help="how many those take")
     arguments = parser.parse_args()
 
     @cache
@@ -100,21 +102,23 @@ def main():
         method, _, structure = row.partition(" ")
         limited = method in TABLES[number].limited
         limit = LIMITS[arguments.paper][number][case in ("average", "worst")] / 255 if limited else None
+        count = arguments.slow_count if method in arguments.slow else arguments.count
 
         def measure():
             attacker, images, labels = subject()
-            return common.figures(attacker.attack(images, labels, method, structure or None, CASES[case], limit))
+            result = attacker.attack(images[:count], labels[:count], method, structure or None, CASES[case], limit)
+            return common.figures(result)
 
-        return common.stored(arguments, f"{arguments.paper} table {number} {row} {case}", measure)
+        return common.stored(arguments, f"{arguments.paper} table {number} {row} {case} {count}", measure)
 
     for number in arguments.tables:
         table = TABLES[number]
         print(f"\nTable {number}. {table.title}. Each cell is the success rate: mean {', '.join(table.sizes)}.\n")
         papers = [case for case in arguments.cases if case in PUBLISHED_CASES and number != 6]
         titles = [title for case in arguments.cases for title in [case.capitalize()] + ["Paper"] * (case in papers)]
-        common.print_row("Method", *titles, f"Passes, {arguments.cases[0]}", header=True)
+        common.print_row("Method", "Images", *titles, f"Passes, {arguments.cases[0]}", header=True)
         for row in table.rows:
-            method, cells, passes = row.split()[0], [], []
+            method, cells, measurements = row.split()[0], [], []
             if method not in arguments.methods:
                 continue
             for case in arguments.cases:
@@ -123,11 +127,14 @@ def main():
                 else:
                     found = measured(number, row, case)
                     cells.append(cell(100 * found["successes"] / found["images"], *map(found.get, table.sizes)))
-                    passes.append(f"{found['forwards']:.0f}, {found['backwards']:.0f}")
+                    measurements.append(found)
                 if case in papers:
                     published = PUBLISHED[arguments.paper].get((number, row))
                     cells.append(cell(*published[PUBLISHED_CASES.index(case)]) if published else "")
-            common.print_row(f"`{method}`" + row[len(method) :], *cells, passes[0] if passes else "")
+            if measurements:
+                first = measurements[0]
+                passes = f"{first['forwards']:.0f}, {first['backwards']:.0f}"
+                common.print_row(f"`{method}`" + row[len(method) :], first["images"], *cells, passes)
 
 
 if __name__ == "__main__":
