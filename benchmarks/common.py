@@ -52,6 +52,17 @@ def stored(arguments, name, measure):
     return figures
 
 
+def measured(arguments, name, attacker, *attack, **options):
+    """The figures of one attack, stored under this name."""
+    return stored(arguments, name, lambda: figures(attacker.attack(*attack, **options)))
+
+
+def baselines(arguments):
+    """The figures that the --baselines file holds for this model's function."""
+    known = json.loads(arguments.baselines.read_text()) if arguments.baselines else {}
+    return known.get(arguments.model.rsplit(":", 1)[-1], {})
+
+
 def figures(result):
     """A result's success count, mean sizes over the successes, and mean passes."""
     sizes = ("pixels", "elements", "windows", "clusters", "l1", "l2", "linf")

@@ -159,7 +159,7 @@ def test_one_image_with_a_nan_gradient_spoils_no_other(net, batch, method):
 )
 def test_without_gradients_auto_goes_on_and_atos_does_not_say_robust(net, batch, blind):
     net.requires_grad_(False)
-    result = attack(blind(net), *batch, steps=None)
+    result = attack(blind(net), *batch, steps=100)
     assert result.success.all()
     assert all("scores alone" in note for note in result.notes)
     assert attack(blind(net), *batch, "atos").status == ["inconclusive"] * 8

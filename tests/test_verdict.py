@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from helpers import linear_case
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,3 +90,17 @@ def test_a_stated_confidence_is_reached(net, batch, method):
     result = pinprick.attack(net, *batch, method, target="best", confidence=0.95, steps=200)
     assert result.success.all()
     assert (net(result.adversarial).softmax(1).gather(1, result.targets[:, None]) > 0.95).all()
+
+
+def test_a_success_survives_the_tf32_convolutions_of_a_gpu():
+    linear, images, labels = linear_case(24)
+    layer = torch.nn.Conv2d(3, 3, 6)
+    layer.weight.data = linear[1].weight.data.view(3, 3, 6, 6)
+    # An offset that the bias takes away again costs TF32 several of its bits.
+    layer.bias.data = linear[1].bias.data - 3 * linear[1].weight.data.sum(1)
+    result = pinprick.attack(lambda x: layer(x + 3), images, labels, structure="element")
+
+    layer.weight.data = layer.weight.data.half().float()  # fp16 has TF32's ten bits of mantissa.
+    on_gpu = layer((result.adversarial + 3).half().float()).flatten(1)
+    assert result.success.all()
+    assert (on_gpu.argmax(1) != labels).all()

@@ -9,6 +9,7 @@ from torch import Tensor
 from pinprick.core import diagnostics, forms
 from pinprick.core.classifier import Classifier, Model
 from pinprick.core.engine import Engine
+from pinprick.core.tf32 import tf32_drift
 from pinprick.core.verdict import tolerance
 from pinprick.errors import InputError, ModelError
 from pinprick.search import surviving
@@ -31,25 +32,26 @@ def batch_size_for(device: torch.device, shape: torch.Size) -> int:
 
 
 def overhead(engine: Engine, steps: int) -> float:
-    """The most steps per image spent outside a method: first look, probe, clean pass, choice of form and verdict."""
-    return 4 / 3 + 2 * engine.draws / 3 + forms.TRIAL_SHARE * steps
+    """The most steps per image spent outside a method: three probes, the clean pass, the form and the verdict."""
+    return 5 / 3 + 2 * engine.draws / 3 + forms.TRIAL_SHARE * steps
 
 
 def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine:
     """Probe the model on the first images that it accepts."""
-    first_error: ModelError | None = None
+    first_error: Exception | None = None
     for start in range(min(len(images), diagnostics.PROBE_IMAGES)):
-        sample = images[start : start + (1 if start else min(batch_size or 2, 2))]
+        sample = images[start : start + (1 if start else min(batch_size or _FEWEST_IMAGES, _FEWEST_IMAGES))]
         try:
             own, first = Classifier.of(model, sample)
             second, differentiable = diagnostics.probe(own, sample)
-        except ModelError as error:
+            drift = tf32_drift(own, sample, first)
+        except (ModelError, MemoryError) as error:
             first_error = first_error or error
             continue
         random = ((first - second).abs().amax(1) > tolerance(first, own.resolution)).any()
         batch_size = batch_size or batch_size_for(own.device, images.shape)
-        draws = diagnostics.DRAWS if random else 1
-        return Engine(own, own, batch_size, first.shape[1], differentiable=differentiable, draws=draws)
+        draws, drift = (diagnostics.DRAWS, 0.0) if random else (1, drift)
+        return Engine(own, own, batch_size, first.shape[1], differentiable=differentiable, drift=drift, draws=draws)
     raise InputError(
         f"The model fails on images of shape {tuple(images.shape[1:])} with {first_error} "
         "(check that they are channels first, of the model's size and on its device)."
@@ -86,7 +88,7 @@ def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
     for rows in everything.split(engine.batch_size):
         crashes |= surviving(engine, rows, classify)
     logits = draws.mean(1)
-    allowance = tolerance(logits, engine.own.resolution)
+    allowance = tolerance(logits, engine.own.resolution, engine.drift)
     if engine.draws > 1:
         leaders = draws.gather(2, logits.topk(2).indices[:, None].expand(-1, engine.draws, -1))
         allowance = allowance + diagnostics.NOISE_DEVIATIONS * leaders.diff(dim=2)[..., 0].std(1)

@@ -9,18 +9,17 @@ from pinprick.core.engine import Engine
 from pinprick.core.goal import Goal
 from pinprick.core.limits import Limits
 
-# Of the spread of the logits. It covers another batch size, another device and cuDNN's default TF32 arithmetic.
-_RELATIVE_TOLERANCE = 5e-4
+_LEAST_TOLERANCE = 3e-4  # Of the spread of the logits. It covers float32 sums taken in another order.
 _ROUNDING_STEPS = 4  # Of the model's own number format, at the size of its largest logit.
 
 
-def tolerance(clean_logits: Tensor, resolution: float) -> Tensor:
+def tolerance(clean_logits: Tensor, resolution: float, drift: float = 0.0) -> Tensor:
     """How far beyond the decision boundary a success must lie, for each image."""
     logits = clean_logits.nan_to_num(0, 0, 0)
     spread = logits.amax(1) - logits.amin(1)
     # Two classes have no spread near the boundary, though their rounding errors are as large as ever.
     spread = spread.clamp(min=spread.median())
-    return _RELATIVE_TOLERANCE * spread + _ROUNDING_STEPS * resolution * logits.abs().amax(1)
+    return max(_LEAST_TOLERANCE, drift) * spread + _ROUNDING_STEPS * resolution * logits.abs().amax(1)
 
 
 def worst_margin(engine: Engine, goal: Goal, candidates: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,13 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.atos_defaults import Constants, constants_for
-from pinprick.ops.losses import logit_scale, towards_wanted
+from pinprick.ops.losses import towards_wanted
 from pinprick.ops.selection import largest
-from pinprick.ops.smooth_norms import lseap_gradient, osl0_gradient
+from pinprick.ops.smooth_norms import lseap_gradient, osl0, osl0_gradient
 
 _SHARPENED_WEIGHT = 0.25  # Sharper logits have a steeper cross-entropy, which takes a smaller λ.
-_CHECK_EVERY = 40
+_CHECK_EVERY = (100, 20)  # Steps: in the later stages, and in the last.
+_COUNTING_SIGMA = 1e-4  # So far below a grey level that OSL0 is the count of changed groups.
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Atos(Method):
     stride: int | None = setting(None, "s, the distance between windows; at most their side.", least=1)
     p: float = setting(1e4, "LSEAp's p.", above=0)
     sharpness: float | None = setting(
-        120.0, "The top logit's lead over the mean once scaled; None is the paper's plain form.", above=0
+        120.0, "The top logit's usual lead over the mean once scaled; None is the paper's plain form.", above=0
     )
 
     def run(self, problem: Problem) -> None:
@@ -83,7 +84,9 @@ class Atos(Method):
         if self.sharpness is None:
             weight, factor = constants.loss_weight, problem.each(1.0)
         else:
-            weight, factor = _SHARPENED_WEIGHT * constants.loss_weight, self.sharpness / logit_scale(problem)
+            weight, factor = _SHARPENED_WEIGHT * constants.loss_weight, self.sharpness / problem.scale
+            if constants.linf_weight and problem.structure is not Structure.REGION:
+                factor = factor / 2  # Sharper, each brush with the boundary scatters these faint changes anew.
         clip = 2 * constants.expected_change if constants.linf_weight else 1.0  # Section 5.2.1.
         return _State(
             constants, torch.zeros_like(problem.images), sigma=problem.each(1.0), loss_weight=problem.each(float(weight)),
@@ -107,11 +110,12 @@ class Atos(Method):
             state.sigma = problem.each(float(max(sigma * constants.sigma_decay**stage, 1e-12)))
             length = steps * (stage + 1) // constants.stages - steps * stage // constants.stages
             # Lines 17 to 19. Deviation: the later stages are rounded and checked as they go, and the best is kept.
-            stretch = _CHECK_EVERY if 2 * stage >= constants.stages else max(length, 1)
+            checked = 2 * stage >= constants.stages - 1
+            stretch = _CHECK_EVERY[stage == constants.stages - 1] if checked else max(length, 1)
             for done in range(0, length, stretch):
                 state = repeat(self._step, problem, state, min(stretch, length - done))
-                if 2 * stage >= constants.stages - 1:
-                    state.fooled = state.fooled | self._check(problem, state.delta)
+                if checked:
+                    state.fooled = state.fooled | self._check(problem, state)
         return state
 
     def _convex_sigma(self, problem: Problem, constants: Constants) -> float:
@@ -139,12 +143,13 @@ class Atos(Method):
         # Line 10. Idle values shrink geometrically, into denormal numbers on which a CPU is many times slower.
         state.delta = torch.nn.functional.hardshrink(problem.clip(delta), 1e-12)
 
-    def _check(self, problem: Problem, delta: Tensor) -> Tensor:
-        """Record the rounded iterate. Returns where a larger λ is not needed."""
-        fooled, budget = problem.attempt(delta), problem.limits.budget
-        too_large = problem.each(False)
+    def _check(self, problem: Problem, state: _State) -> Tensor:
+        """Record the rounded iterate, at the cost that OSL0 stands for. Returns where a larger λ is not needed."""
+        constants, budget, delta = state.constants, problem.limits.budget, problem.rounded(state.delta)
+        groups = osl0(delta, _COUNTING_SIGMA, problem.structure, constants.window, constants.stride)
+        fooled, too_large = problem.attempt(delta, groups), problem.each(False)
         if budget is not None:
-            too_large = problem.structure.count(problem.rounded(delta)) > budget
+            too_large = problem.structure.count(delta) > budget
             problem.attempt(delta * largest(problem.structure.total(delta.square()), problem.each(budget), budget))
         problem.confirm()
         return problem.found | (fooled & too_large)

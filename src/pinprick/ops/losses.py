@@ -1,4 +1,4 @@
-"""Losses on logits, one value per image, lower when nearer the goal; and the factor that makes logits confident."""
+"""Losses on logits, one value per image, lower when nearer the goal."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,3 @@ def _take_slope(problem: Problem, state: _Slope) -> None:
 def clean_gradient(problem: Problem) -> Tensor:
     """The gradient of the margin at the clean images: one step."""
     return repeat(_take_slope, problem, _Slope(torch.zeros_like(problem.images)), 1).gradient
-
-
-def logit_scale(problem: Problem) -> Tensor:
-    return problem.scale

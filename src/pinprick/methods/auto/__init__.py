@@ -1,19 +1,24 @@
 """`auto`, Pinprick's own method. docs/auto.md explains each part and measures what it is worth."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from pinprick.core.diagnostics import mostly_blind
 from pinprick.core.method import Method, Support
 from pinprick.core.problem import Problem
-from pinprick.core.rows import per_image
 from pinprick.core.structure import Structure
-from pinprick.methods.auto import descent, polish, regions, rivals, swaps
-from pinprick.methods.auto.tune import T
+from pinprick.methods.auto import descent, rivals, swaps
+from pinprick.methods.auto.descent import Descent
+from pinprick.methods.auto.polish import polish
+from pinprick.methods.auto.recipe import Recipe
+
+_MOST_RIVALS = 9
+_SHORTEST_START = 36  # Steps. A descent needs about so many to show its worth.
+_FEWEST_FOR_SWAPS = 150
+# What `steps=None` may add: searching on scores alone is slow, and the polish runs to its end.
+_BLIND_STEPS, _POLISH_STEPS = 2000, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,55 +29,59 @@ class Auto(Method):
         (Structure.PIXEL, Structure.ELEMENT, Structure.REGION), scores_only=True, prefers_gradients=True
     )
     usual_steps: ClassVar[int] = 300
+    recipe: ClassVar[Recipe] = Recipe()
 
     def run(self, problem: Problem) -> None:
         steps = self.steps or self.usual_steps
         allowance = steps - problem.overhead
         if allowance < 2:
             return
-        ending = 0 if problem.limits.budget is not None else min(0.03 * steps, 10)
-        blind = problem.each(True)
+        searching = allowance - (self.recipe.polish_share * steps if problem.limits.budget is None else 0)
         if problem.engine.differentiable:
-            self._with_gradients(problem, steps, allowance - ending)
-            blind = mostly_blind(problem.ledger)
+            self._follow_gradients(problem, steps, searching)
+        blind = mostly_blind(problem.ledger) | (not problem.engine.differentiable)
         if blind.any():
             with problem.only(blind.nonzero()[:, 0]) as part:
-                total = allowance - ending if self.steps else 2000
-                swaps.swap(part, part.ledger.best, part.movable.float(), torch.full_like(part.images, 0.5), total)
-        polish.polish(problem, allowance if self.steps else problem.ledger.spent + 1000, True)
+                swaps.at_random(part, searching if self.steps else _BLIND_STEPS)
+        polish(problem, allowance if self.steps else problem.ledger.spent + _POLISH_STEPS)
 
-    def _with_gradients(self, problem: Problem, steps: int, allowance: float) -> None:
-        near = rivals.look(problem, min(max(steps // T.sweep, 1), 9))
+    def _follow_gradients(self, problem: Problem, steps: int, allowance: float) -> None:
+        near = rivals.look(problem, min(max(steps // self.recipe.steps_per_rival, 1), _MOST_RIVALS))
         if problem.structure is not Structure.REGION:
-            problem.attempt(rivals.linear_optimum(problem, near))
-            problem.confirm()
-        until = problem.each(allowance * (1 - (T.swaps if steps >= T.rounds_from else 0)))
-        available = float(until[0] - problem.ledger.spent.max())
+            rivals.try_linear_optimum(problem, near, allowance)
 
-        def first_count() -> Tensor:
-            count = torch.where(problem.found, problem.structure.count(problem.ledger.best) - 1, T.k0 * near.distances[:, 0].ceil())
-            return count.clamp(1, min(problem.limits.budget or math.inf, problem.movable[0].numel()))
+        swapping = steps >= _FEWEST_FOR_SWAPS and problem.structure is not Structure.REGION
+        descending = allowance * (1 - self.recipe.swap_share * swapping)
+        champion = self._best_start(problem, near, descending)
+        champion = descent.descend(problem, champion, (descending - problem.ledger.spent).floor(), descending)
 
-        champion = descent.start(problem, near.slope, first_count(), None)
-        if steps >= T.rounds_from:
-            rounds = max(2, min(T.most_rounds, round((T.explore * available / T.short) ** T.power)))
-            length = problem.each(int(T.explore * available / rounds))
-            champion = descent.descend(problem, champion, length, until)
-            for turn in range(1, rounds):
-                favourite = None if problem.goal.targeted else near.classes[:, (turn - 1) % near.classes.shape[1]]
-                rival = descent.start(problem, near.slope, first_count(), favourite)
-                rival.score = rival.score * (T.rnoise * torch.randn_like(rival.score)).exp()
-                rival = descent.descend(problem, rival, length, until)
-                wins = (rival.smallest < champion.smallest) | (rival.nearest < champion.nearest)
-                rows = wins.nonzero()[:, 0]
-                champion.put(rows, rival.take(rows))
-            champion.progress = problem.each(T.final_heat)
-            champion.favour = champion.favour * 0
-        champion = descent.descend(problem, champion, (until - problem.ledger.spent).floor(), until)
         rows = (~mostly_blind(problem.ledger)).nonzero()[:, 0]
-        if steps >= T.rounds_from and T.swaps and len(rows):
+        if swapping and len(rows):
             with problem.only(rows) as part:
-                c = champion.take(rows)
-                promise = (c.score + T.learn * c.surprise).clamp(min=0)
-                appeal = (promise / promise.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)) ** T.sharp + 1e-12
-                swaps.swap(part, part.rounded(c.value * c.anchor), appeal, 0.5 + (0.5 - T.flip) * c.value.sign(), allowance)
+                swaps.around(part, champion.take(rows), allowance)
+
+    def _best_start(self, problem: Problem, near: rivals.Rivals, allowance: float) -> Descent:
+        """Short descents, each but the first drawn to one wrong class. Returns the one that got furthest."""
+
+        def start(favourite: torch.Tensor | None) -> Descent:
+            below_best = problem.structure.count(problem.ledger.best) - 1
+            count = torch.where(problem.found, below_best, 2 * near.distances[:, 0].ceil())
+            return descent.start(problem, self.recipe, near.slope, count, favourite)
+
+        champion, steps = start(None), self.recipe.restart_share * allowance
+        # With more steps the descents grow in both number and length.
+        starts = min(round((steps / _SHORTEST_START) ** 0.7), _MOST_RIVALS)
+        if starts < 2:
+            return champion
+        length = problem.each(steps // starts)
+        champion = descent.descend(problem, champion, length, allowance)
+        for turn in range(starts - 1):
+            challenger = start(None if problem.goal.targeted else near.classes[:, turn % near.classes.shape[1]])
+            # A change of more units than a descent has steps cannot be rebuilt in one, unless it is near linear.
+            worthwhile = challenger.count * problem.limits.max_change <= length
+            challenger = descent.descend(problem, challenger, length * worthwhile, allowance)
+            wins = (challenger.smallest < champion.smallest) | (challenger.nearest < champion.nearest)
+            rows = wins.nonzero()[:, 0]
+            champion.put(rows, challenger.take(rows))
+        champion.favour = torch.zeros_like(champion.favour)
+        return champion

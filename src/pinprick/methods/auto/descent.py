@@ -1,4 +1,4 @@
-"""The heart of `auto`: apply the k most promising units, learn from the gradient there, and move k to the edge."""
+"""The heart of `auto`: apply the k most promising units, learn from the gradient there, and keep k at the edge."""
 
 import math
 from dataclasses import dataclass
@@ -12,48 +12,56 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.auto import regions
+from pinprick.methods.auto.recipe import Recipe
 from pinprick.methods.auto.rivals import extreme
-from pinprick.methods.auto.tune import T
-from pinprick.ops.losses import logit_scale
 from pinprick.ops.selection import largest
+
+_TEMPERATURE = 0.08  # Of the softmax that weighs the wrong classes, as a share of the logits' scale.
+_FINAL_HEAT = 0.2
+_GROWTH = 1.3  # Of k, until the first success.
+_IDLE_RATE, _SURPRISE_RATE = 0.1, 0.3
 
 
 @dataclass
 class Descent(Rows):
-    value: Tensor  # The change that each value would take if its unit were applied.
+    recipe: Recipe
+    value: Tensor  # The change that each value takes when its unit is applied.
     score: Tensor  # Each unit's running first-order gain.
-    idle_gain: Tensor  # The same, from the steps in which it was not applied.
+    idle_gain: Tensor  # The same, from the steps in which the unit was not applied.
     surprise: Tensor  # How much more than that it gained when it was.
-    anchor: Tensor  # 1 at the units of the nearest miss since the last success, or of that success.
+    anchor: Tensor  # 1 at the units of the last success, or of the nearest miss since.
     count: Tensor  # k
-    favour: Tensor  # (N, K) added to the logits when rivals are weighed.
-    temperature: Tensor
+    favour: Tensor  # (N, K), added to the logits when the wrong classes are weighed. It fades.
     progress: Tensor  # From 0 to 1.
     pace: Tensor
     smallest: Tensor  # The cost of this descent's best success.
-    nearest: Tensor  # The least shortfall since then.
+    nearest: Tensor  # The least shortfall since its last one.
     most: int = 0  # A bound on k, which spares a GPU the full sort.
 
+    def promise(self, problem: Problem) -> Tensor:
+        return self.score.add(self.surprise, alpha=self.recipe.surprise * problem.limits.max_change)
 
-def start(problem: Problem, slope: Tensor, count: Tensor, favourite: Tensor | None) -> Descent:
-    scale, favour = logit_scale(problem), torch.zeros_like(problem.clean_logits)
+
+def start(problem: Problem, recipe: Recipe, slope: Tensor, count: Tensor, favourite: Tensor | None = None) -> Descent:
+    favour = torch.zeros_like(problem.clean_logits)
     if favourite is not None:
-        favour = favour.scatter(1, favourite[:, None], T.bias*scale[:, None])
+        favour = favour.scatter(1, favourite[:, None], problem.scale[:, None])
     value = extreme(problem, slope)
     score = problem.structure.total(_direction(slope) * value)
+    nothing, never = torch.zeros_like(score), problem.each(math.inf)
     return Descent(
-        value, score, score, torch.zeros_like(score), torch.zeros_like(score), count, favour, T.tau * scale,
-        progress=problem.each(0.0), pace=problem.each(0.0), smallest=problem.each(math.inf), nearest=problem.each(math.inf),
+        recipe, value, score, idle_gain=score, surprise=nothing, anchor=nothing, count=_allowed(problem, count),
+        favour=favour, progress=problem.each(0.0), pace=problem.each(0.0), smallest=never, nearest=never,
     )  # fmt: skip
 
 
-def descend(problem: Problem, state: Descent, steps: Tensor, allowance: Tensor) -> Descent:
-    """Cool from where the state stands to the end, in so many steps."""
-    state.pace = (1 - state.progress) / steps.clamp(min=1)
+def descend(problem: Problem, state: Descent, steps: Tensor, allowance: float) -> Descent:
+    """Cool from hot to cold in so many steps for each image."""
+    state.progress, state.pace = problem.each(0.0), 1 / steps.clamp(min=1)
     while True:
         state.most = 8 ** max(3, math.ceil(math.log(2 * float(state.count.max()), 8)))
-        left = ((1 - state.progress) / state.pace).nan_to_num(0).round().long()
-        state = repeat(_step, problem, state, torch.minimum(left, steps.long()), _stopped, allowance=allowance)
+        left = (steps * (1 - state.progress)).round().long()
+        state = repeat(_step, problem, state, left, _stopped, allowance=allowance)
         if state.count.max() <= state.most:
             return state
 
@@ -64,44 +72,64 @@ def _stopped(problem: Problem, state: Descent) -> Tensor:
 
 
 def _step(problem: Problem, state: Descent) -> None:
-    structure, goal = problem.structure, problem.goal
-    heat = T.cool_end + (1 - T.cool_end) * (1 + torch.cos(math.pi * state.progress)) / 2
+    recipe, structure, progress = state.recipe, problem.structure, state.progress
+    heat = (1 + _FINAL_HEAT) / 2 + (1 - _FINAL_HEAT) / 2 * torch.cos(math.pi * progress)
+    # Many units work as a team, which a swap on first-order evidence breaks: the larger k, the firmer the grip.
+    grip = (state.count / 5).clamp(min=1).sqrt() * progress * problem.limits.max_change
 
-    priority = state.score.add(state.surprise, alpha=T.learn)
-    priority = priority.addcmul(priority.abs() * state.anchor, per_image(state.progress), value=T.anchor)
+    priority = state.promise(problem)
+    priority = priority.addcmul(priority.abs() * state.anchor, per_image(grip), value=recipe.anchor)
     if structure is Structure.REGION:
-        priority = regions.gathered(priority, state.count)
-    applied = largest(priority, state.count.floor(), state.most)
+        priority = torch.where(structure.changed(state.value), regions.gathered(priority, state.anchor, progress), -1)
+    applied = largest(priority, state.count.floor(), state.most).float()
     delta = problem.rounded(state.value * applied)
+
     logits, pull = problem.linearise(delta)
-    size = structure.count(delta).float()
-    cost = regions.cost(delta) if structure is Structure.REGION else size
-    fooled = problem.record(delta, logits, cost)
+    _take_stock(problem, state, delta, logits, applied, recipe.shrink * heat**2)
+    slope = _direction(pull(_class_weights(problem, state, logits)))
+
+    stride = recipe.value_rate * math.sqrt(problem.limits.max_change)
+    state.value = problem.clip(state.value.addcmul(slope.sign(), per_image(heat), value=stride))
+    gain = structure.total(slope * state.value)
+    excess = gain - state.idle_gain
+    state.surprise = state.surprise.lerp(excess, _SURPRISE_RATE * applied)
+    state.idle_gain = state.idle_gain.add(excess.addcmul(excess, applied, value=-1), alpha=_IDLE_RATE)
+    loyalty = recipe.loyalty[0] * problem.limits.max_change * (1 - progress) + recipe.loyalty[1] * grip
+    score = state.score.lerp(gain.addcmul(gain * applied, per_image(loyalty)), recipe.score_rate)
+    jitter = torch.empty_like(score).uniform_(-math.sqrt(3), math.sqrt(3))
+    state.score = score.addcmul(score * jitter, per_image(heat), value=recipe.noise)
+    state.progress = (progress + state.pace).clamp(max=1)
+
+
+def _take_stock(problem: Problem, state: Descent, delta: Tensor, logits: Tensor, applied: Tensor, fall: Tensor) -> None:
+    """Record the candidate. After a success k falls; after a miss it creeps up, but stays below the best so far."""
+    size = problem.structure.count(delta).float()
+    cost = regions.cost(delta) if problem.structure is Structure.REGION else size
+    fooled, shortfall = problem.record(delta, logits, cost), problem.shortfall(logits)
     state.smallest = torch.where(fooled, torch.minimum(state.smallest, cost), state.smallest)
-    shortfall = problem.shortfall(logits)
-    state.anchor = torch.where(per_image(shortfall < state.nearest), applied.float(), state.anchor)
-    state.nearest = torch.where(fooled, math.inf, torch.minimum(state.nearest, shortfall))
+    state.anchor = torch.where(per_image(shortfall < state.nearest), applied, state.anchor)
+    state.nearest = torch.where(fooled, math.inf, torch.fmin(state.nearest, shortfall))
 
-    shrink = T.shrink * heat**2
-    growth = torch.where(problem.found, 1 + T.grow * shrink, 1.3)
+    overshoot = (shortfall / (shortfall - problem.shortfall(problem.clean_logits))).nan_to_num(0).clamp(0, 0.5)
+    rise = torch.where(problem.found, 1 + fall / 4, _GROWTH)
+    count = state.count * torch.where(fooled, 1 - torch.maximum(fall, overshoot), rise)
     ceiling = (problem.ledger.cost * (size / cost).nan_to_num(1)).ceil() - 1
-    count = torch.minimum(state.count * torch.where(fooled, 1 - shrink, growth), ceiling)
-    state.count = count.clamp(1, min(problem.limits.budget or math.inf, applied[0].numel()))
+    state.count = _allowed(problem, torch.minimum(count, ceiling))
 
-    weights = ((goal.others(logits) + state.favour * (1-state.progress[:,None])) / state.temperature[:, None]).softmax(1)
-    weights = weights.scatter(1, goal.classes[:, None], -1.0)
-    slope = _direction(pull(-weights if goal.targeted else weights))
-    state.value = problem.clip(state.value.addcmul(slope.sign(), per_image(heat), value=T.rate * problem.limits.max_change))
 
-    gain, applied = structure.total(slope * state.value), applied.float()
-    state.surprise = state.surprise.lerp(gain - state.idle_gain, T.lrate * applied)
-    state.idle_gain = state.idle_gain.lerp(gain, 0.2 * (1 - applied))
-    gain = gain.addcmul(gain * applied, per_image(T.bonus + (T.bonus_end - T.bonus) * state.progress))
-    score = state.score.lerp(gain, T.mem)
-    state.score = score.addcmul(score * torch.randn_like(score), per_image(heat), value=T.noise)
-    state.progress = (state.progress + state.pace).clamp(max=1)
+def _allowed(problem: Problem, count: Tensor) -> Tensor:
+    channels, height, width = problem.images.shape[1:]
+    units = height * width * (channels if problem.structure is Structure.ELEMENT else 1)
+    return count.clamp(1, min(problem.limits.budget or units, units))
+
+
+def _class_weights(problem: Problem, state: Descent, logits: Tensor) -> Tensor:
+    """The gradient, for the logits, of minus a soft margin."""
+    goal = problem.goal
+    others = goal.others(logits).addcmul(state.favour, 1 - state.progress[:, None])
+    weights = (others / (_TEMPERATURE * problem.scale[:, None])).softmax(1).scatter(1, goal.classes[:, None], -1.0)
+    return -weights if goal.targeted else weights
 
 
 def _direction(slope: Tensor) -> Tensor:
-    slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-30)
-    return slope / torch.linalg.vector_norm(slope, dim=(1, 2, 3), keepdim=True).clamp(min=1)
+    return slope / torch.linalg.vector_norm(slope, dim=(1, 2, 3), keepdim=True).clamp(min=1e-18)

@@ -10,8 +10,8 @@ from pinprick.core.loop import repeat
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 
-BISECTIONS = 4
-_SAFETY = 10  # Tolerances that a shrunken change keeps in hand.
+_BISECTIONS = 6
+_SAFETY = 3  # Tolerances that a shrunken change keeps in hand.
 
 
 @dataclass
@@ -27,18 +27,18 @@ class _Bracket(Rows):
     high: Tensor
 
 
-def polish(problem: Problem, allowance: float | Tensor, shrink: bool) -> None:
+def polish(problem: Problem, allowance: float | Tensor) -> None:
     own = replace(problem, engine=problem.engine.on_own_model)
     own.ledger.slack = own.ledger.slack * (problem.engine.draws > 1)
-    _prune(own, allowance)
-    if shrink:
-        bracket = _Bracket(own.ledger.best, own.each(0.0), own.each(1.0))
-        repeat(_bisect, own, bracket, BISECTIONS * own.found, allowance=allowance, price=1 / 3)
+    _prune(own, allowance, skip=~own.found)
+    bracket = _Bracket(own.ledger.best, own.each(0.0), own.each(1.0))
+    bracket = repeat(_bisect, own, bracket, _BISECTIONS * own.found, allowance=allowance, price=1 / 3)
+    _prune(own, allowance, skip=bracket.high == 1)
 
 
-def _prune(problem: Problem, allowance: float | Tensor) -> None:
+def _prune(problem: Problem, allowance: float | Tensor, skip: Tensor) -> None:
     sweep = _Sweep(problem.each(0), problem.each(0))
-    repeat(_restore_one, problem, sweep, 2**40, _all_needed, allowance=allowance, price=1 / 3)
+    repeat(_restore_one, problem, sweep, ~skip * 2**40, _all_needed, allowance=allowance, price=1 / 3)
 
 
 def _all_needed(problem: Problem, sweep: _Sweep) -> Tensor:

@@ -1,21 +1,37 @@
+"""What makes a change a region: pixels are ranked with their neighbours, and every further blob is dear."""
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pinprick.methods.auto.tune import T
+from pinprick.core.rows import per_image
 from pinprick.ops.box_filter import local_mean
 
+_BLOB_POWER = 1.5  # Two blobs are kept over one only if they need under 2^-1.5 of its pixels.
 
-def gathered(priority: Tensor, count) -> Tensor:
-    gains = priority.clamp(min=0)
+
+def gathered(priority: Tensor, anchor: Tensor, progress: Tensor) -> Tensor:
+    """Rank pixels by the gain around them and, more and more, by how near they lie to the best change so far.
+
+    The filters see zeros beyond the edge, so nothing draws a region to the border.
+    """
+    gains, progress = priority.clamp(min=0), per_image(progress)
     near = local_mean(gains, 1)
-    wide = local_mean(local_mean(near, T.radius), T.radius)
-    return wide * near**T.touch * gains**T.own
+    weakness = local_mean(local_mean(near, 1), 1) * (gains + 0.1 * near) ** 0.15
+    nearness = local_mean(local_mean(anchor, 2), 2) + 0.003
+    return weakness * nearness ** (0.4 * progress) * (1 + progress * _neighbours(anchor).clamp(max=2))
 
 
 def cost(delta: Tensor) -> Tensor:
+    """Pixels, times a power of the number of blobs."""
     on = (delta != 0).any(1)
     down, across = on[:, 1:] & on[:, :-1], on[:, :, 1:] & on[:, :, :-1]
-    squares = down[:, :, 1:] & down[:, :, :-1]
-    pixels = on.sum((1, 2))
-    blobs = (pixels - down.sum((1, 2)) - across.sum((1, 2)) + squares.sum((1, 2))).clamp(min=1)
-    return pixels * blobs.float() ** T.cl
+    pixels, *edges, squares = (part.sum((1, 2)) for part in (on, down, across, down[:, :, 1:] & down[:, :, :-1]))
+    # Euler's formula gives blobs less holes, with no labelling and so no wait for the host.
+    blobs = pixels - edges[0] - edges[1] + squares
+    return pixels * torch.clamp(blobs, min=1) ** _BLOB_POWER
+
+
+def _neighbours(plane: Tensor) -> Tensor:
+    wide = pad(plane, (1, 1, 1, 1))
+    return wide[..., 2:, 1:-1] + wide[..., :-2, 1:-1] + wide[..., 1:-1, 2:] + wide[..., 1:-1, :-2]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pinprick.core.loop import repeat
 from pinprick.core.problem import Problem
-from pinprick.core.rows import Rows
+from pinprick.core.rows import Rows, per_image
 from pinprick.ops.selection import largest
 
 
@@ -35,11 +35,14 @@ def extreme(problem: Problem, slope: Tensor) -> Tensor:
     return torch.where(slope > 0, problem.high, problem.low) * (slope != 0)
 
 
-def linear_optimum(problem: Problem, rivals: Rivals) -> Tensor:
-    value = extreme(problem, rivals.slope)
-    count = rivals.distances[:, 0].floor() + 1
-    budget = problem.limits.budget
-    return value * largest(problem.structure.total(value * rivals.slope), count.clamp(max=budget or math.inf), budget)
+def try_linear_optimum(problem: Problem, rivals: Rivals, allowance: float) -> None:
+    """Try the fewest units that would reach the nearest rival were the model linear. If it is, none do better."""
+    if problem.ledger.spent.max() + (1 + problem.engine.draws) / 3 > allowance:
+        return
+    value, budget = extreme(problem, rivals.slope), problem.limits.budget
+    count = (rivals.distances[:, 0].floor() + 1).clamp(max=budget or math.inf)
+    problem.attempt(value * largest(problem.structure.total(value * rivals.slope), count, budget))
+    problem.confirm()
 
 
 def _measure(problem: Problem, rivals: Rivals) -> None:
@@ -53,7 +56,7 @@ def _measure(problem: Problem, rivals: Rivals) -> None:
         slope = pull(weights, last=at == rivals.classes.shape[1] - 1)
         gains = problem.structure.total(slope * extreme(problem, slope)).flatten(1)
         distances.append(_units_needed(gains, safety - (weights * clean).sum(1)))
-        rivals.slope = torch.where((distances[-1] < nearest).view(-1, 1, 1, 1), slope, rivals.slope)
+        rivals.slope = torch.where(per_image(distances[-1] < nearest), slope, rivals.slope)
         nearest = torch.minimum(nearest, distances[-1])
     rivals.distances = torch.stack(distances, 1)
 

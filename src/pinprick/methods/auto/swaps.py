@@ -11,7 +11,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.auto import regions
-from pinprick.methods.auto.tune import T
+from pinprick.methods.auto.descent import Descent
 from pinprick.ops.box_filter import local_mean
 from pinprick.ops.selection import largest
 
@@ -25,10 +25,23 @@ class _Walk(Rows):
     stride: Tensor  # The share of the units that one move swaps or drops.
 
 
-def swap(problem: Problem, delta: Tensor, appeal: Tensor, upwards: Tensor, allowance: float | Tensor) -> None:
-    """Walk from `delta` until the allowance is spent."""
+def around(problem: Problem, descent: Descent, allowance: float) -> None:
+    """Walk from a descent's nearest miss, trying the units and directions that it rates well."""
+    promise = descent.promise(problem).clamp(min=0)
+    appeal = (promise / promise.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)) ** 3 + 1e-12
+    start = problem.rounded(descent.value * descent.anchor)
+    _walk(problem, start, appeal, 0.5 + 0.35 * descent.value.sign(), allowance)
+
+
+def at_random(problem: Problem, allowance: float) -> None:
+    """Walk with no gradient to go by: grow a random change until it succeeds, then wear it down."""
+    _walk(problem, problem.ledger.best, problem.movable.float(), torch.full_like(problem.images, 0.5), allowance)
+
+
+def _walk(problem: Problem, delta: Tensor, appeal: Tensor, upwards: Tensor, allowance: float) -> None:
     walk = _Walk(delta, problem.each(math.inf), appeal, upwards, problem.each(0.2))
-    repeat(_step, problem, walk, 2**40, lambda part, _: part.ledger.cost <= 1, allowance=allowance, price=1 / 3)
+    steps = math.ceil(3 * allowance)
+    repeat(_step, problem, walk, steps, lambda part, _: part.ledger.cost <= 1, allowance=allowance, price=1 / 3)
 
 
 def _step(problem: Problem, walk: _Walk) -> None:
@@ -36,6 +49,7 @@ def _step(problem: Problem, walk: _Walk) -> None:
     members = structure.changed(walk.delta)
     size = members.sum((1, 2, 3))
     moved = (walk.stride * size * torch.rand_like(walk.stride)).floor() + 1
+    moved = torch.where(walk.shortfall.isinf(), 0, moved)  # The first step measures the start.
 
     # Without a success, grow up to the budget. With one, stay just below it.
     room = torch.minimum(problem.movable.sum((1, 2, 3)), problem.each(problem.limits.budget or 2**62))

@@ -1,0 +1,23 @@
+"""The constants of `auto`. They are the same for every model; benchmarks/auto_ablation.py switches them off in turn."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # How the steps are shared out.
+    steps_per_rival: int = 25  # The first look takes one backward pass for each so many steps.
+    restart_share: float = 0.5
+    swap_share: float = 0.1
+    polish_share: float = 0.02
+
+    # A descent.
+    score_rate: float = 0.1  # Of the running mean of gains.
+    value_rate: float = 0.15  # The share of `max_change` by which a value moves in one step.
+    noise: float = 0.07
+    shrink: float = 0.4  # The share by which k falls after a success.
+
+    # These three answer to how far from linear the model is, so they are scaled by `max_change`.
+    surprise: float = 0.5
+    loyalty: tuple[float, float] = (-0.3, 0.4)  # The bonus on an applied unit's gain, at the start and at the end.
+    anchor: float = 0.4

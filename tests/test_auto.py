@@ -1,0 +1,109 @@
+import pytest
+import torch
+from helpers import assert_true_result, linear_case, linear_optimum, shapes
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import pinprick
+from pinprick.methods.auto import regions
+
+
+@pytest.mark.parametrize("structure", ["element", "pixel"])
+@pytest.mark.parametrize(("classes", "max_change"), [(2, 1.0), (10, 1.0), (10, 40 / 255)])
+def test_it_reaches_a_linear_models_optimum(structure, classes, max_change):
+    model, images, labels = linear_case(60, (3, 10, 10), classes, seed=classes)
+    result = pinprick.attack(model, images, labels, structure=structure, max_change=max_change, steps=100)
+    optimum = linear_optimum(model, images, labels, structure, max_change)
+    sizes = result.elements if structure == "element" else result.pixels
+    assert result.success.all()
+    assert (sizes >= optimum).all()
+    assert (sizes == optimum).float().mean() >= 0.95
+
+
+class Counting(torch.nn.Module):
+    """Counts passes through any copy of itself."""
+
+    def __init__(self, model, passes):
+        super().__init__()
+        self.model, self.note = model, lambda kind, count: passes.update({kind: passes[kind] + count})
+
+    def forward(self, images):
+        logits = self.model(images)
+        self.note("forward", len(images))
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: self.note("backward", len(gradient)))
+        return logits
+
+
+@pytest.mark.parametrize("steps", [5, 12, 100, 600])
+@pytest.mark.parametrize("options", [{}, {"budget": 1}, {"structure": "region", "target": "worst"}])
+def test_steps_counts_every_pass(net, batch, steps, options):
+    passes = {"forward": 0, "backward": 0}
+    pinprick.attack(Counting(net, passes), batch[0][:1], steps=steps, **options)
+    assert passes["backward"] + max(passes["forward"] - passes["backward"], 0) / 3 <= steps
+
+
+def test_too_few_steps_are_not_robustness(net, batch):
+    assert pinprick.attack(net, *batch, steps=2).status == ["inconclusive"] * 8
+
+
+def test_an_image_stops_once_its_budget_is_met(net, batch):
+    result = pinprick.attack(net, *batch, budget=40)
+    assert result.success.all()
+    assert result.forwards.max() < 20
+
+
+@pytest.mark.parametrize("options", [{}, {"structure": "region"}, {"max_change": 30 / 255, "target": "worst"}])
+def test_no_pixel_of_a_result_can_be_restored(net, batch, options):
+    images, labels = batch[0][:4], batch[1][:4]
+    result = pinprick.attack(net, images, labels, **options)
+    assert result.success.all()
+    for row, (image, adversarial) in enumerate(zip(images, result.adversarial, strict=True)):
+        changed = (image != adversarial).any(0).flatten().nonzero()[:, 0]
+        one_less = torch.where(torch.eye(144, dtype=torch.bool)[changed].view(-1, 1, 12, 12), image, adversarial)
+        logits = net(one_less)
+        best, second = logits.topk(2).values.unbind(1)
+        fooled = logits.argmax(1) != labels[row] if result.targets is None else logits.argmax(1) == result.targets[row]
+        assert not (fooled & (best - second > 0.02)).any()
+
+
+def test_values_are_shrunk_once_the_count_is_settled():
+    def model(images):
+        return torch.stack([torch.full((len(images),), 0.3), images[:, 0, 1, 1]], 1)
+
+    result = pinprick.attack(model, torch.zeros(1, 3, 4, 4))
+    assert result.elements.tolist() == [1]
+    assert 0.3 < result.linf.item() < 0.33
+
+
+@pytest.mark.parametrize("factor", [0.01, 100])
+def test_the_scale_of_the_logits_does_not_matter(net, factor):
+    images, _ = shapes(24, seed=2)
+    usual, scaled = (pinprick.attack(model, images, steps=60) for model in (net, lambda x: factor * net(x)))
+    assert scaled.success.all()
+    assert int(scaled.pixels.sum()) == pytest.approx(int(usual.pixels.sum()), rel=0.05)
+
+
+def test_a_region_is_fewer_blobs_than_the_fewest_pixels(net, batch):
+    pixel, region = (
+        pinprick.attack(net, *batch, structure=name, target="worst", steps=100) for name in (None, "region")
+    )
+    assert region.success.all()
+    assert region.clusters.float().mean() < min(2, 0.7 * pixel.clusters.float().mean())
+    assert_true_result(net, *batch, region)
+
+
+def test_on_scores_alone_it_comes_near_a_linear_models_optimum():
+    model, images, labels = linear_case(8)
+    result = pinprick.attack(lambda x: model(x.detach()).detach(), images, labels, steps=300)
+    assert result.success.all()
+    assert result.pixels.sum() <= 1.5 * linear_optimum(model, images, labels, "pixel").sum()
+
+
+@given(st.integers(0, 999))
+def test_a_regions_cost_counts_its_blobs(seed):
+    plane = torch.rand(9, 9, generator=torch.Generator().manual_seed(seed)) < 0.2
+    plane = torch.tensor(ndimage.binary_fill_holes(plane.numpy(), torch.ones(3, 3).numpy()))
+    blobs = ndimage.label(plane.numpy())[1]
+    assert regions.cost(plane[None, None].float()).item() == pytest.approx(int(plane.sum()) * blobs**1.5)
