@@ -1,6 +1,5 @@
 """The variants of ATOS with their defaults, beside the authors' code if its figures are given."""
 
-import json
 from pathlib import Path
 
 import common

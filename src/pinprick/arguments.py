@@ -106,6 +106,4 @@ def _tensor(value: Any, what: str) -> Tensor:
     try:
         return value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            f"{what} is a {type(value).__name__}, not an array of numbers: give a tensor."
-        ) from None
+        raise InputError(f"{what} is a {type(value).__name__}, not an array of numbers: give a tensor.") from None

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from pinprick import arguments, preparation
+from pinprick.assembly import assemble, no_images
 from pinprick.core import diagnostics
 from pinprick.core.classifier import Model, evaluation_mode, home_of, isolated
 from pinprick.core.engine import Engine
-from pinprick.core.forms import FORMS, PLAIN
+from pinprick.core.forms import FORMS
 from pinprick.core.goal import Goal, named_targets
 from pinprick.core.limits import Limits
 from pinprick.core.method import Method
 from pinprick.core.problem import Problem, usual_lead
-from pinprick.core.sizes import measure
 from pinprick.errors import InputError
 from pinprick.methods import check_support, method_named
-from pinprick.result import Result, Status
+from pinprick.result import Result
 from pinprick.search import Outcome, solve
 
 BATCHES_IN_FLIGHT = 8  # Images queue in pools of so many batches, which refill the slots of those that finish.
@@ -122,7 +122,7 @@ class Attacker:
 
         with isolated(device, seed), evaluation_mode(self.model) as switched:
             if len(given) == 0:
-                return _no_images(given.float(), method, limits, target is not None)
+                return no_images(given.float(), method, limits, target is not None)
             engine = self._engine(given)
             images = given.float()
             clean = preparation.clean_pass(engine, images)
@@ -132,22 +132,10 @@ class Attacker:
             correct = clean.logits.argmax(1) == labels
             attackable = correct & torch.tensor([not note for note in notes], device=images.device)
             outcome = self._search(engine, method, goal, limits, images, clean.logits, attackable, notes)
-            noticed = _noticed(engine, diagnostics.depends_on_mode(switched))
-
-            usable = clean.logits.isfinite().all(1)
-            status = _statuses(outcome.success, usable & ~correct, notes)
-            predictions, confidences = _decisions(outcome.logits)
-            clean_predictions, clean_confidences = _decisions(clean.logits)
-            return Result(
-                **vars(measure(images, outcome.adversarial)),
-                adversarial=outcome.adversarial, original=images, success=outcome.success, status=status, notes=notes,
-                labels=labels, targets=goal.classes if goal.targeted else None,
-                predictions=predictions, confidences=confidences,
-                clean_predictions=clean_predictions, clean_confidences=clean_confidences,
-                forwards=outcome.forwards, backwards=outcome.backwards,
-                method=method.name, structure=unit.value, form=engine.form, loop=engine.graphs.description,
-                diagnostics=noticed, seconds=time.perf_counter() - started,
-            )  # fmt: skip
+            noticed = diagnostics.noticed(engine, switched)
+            return assemble(
+                engine, method, limits, goal, images, labels, clean.logits, outcome, notes, noticed, started
+            )
 
     def logits(self, images: Any) -> Tensor:
         """The model's own (N, K) logits, read as an attack reads them; NaN for an image on which it raises."""
@@ -233,35 +221,3 @@ def _unattackable(clean: preparation.CleanPass, labels: Tensor, goal: Goal) -> l
         clean.crashes.get(row, diagnostics.NOT_FINITE) if not finite[row] else diagnostics.OWN_CLASS if own else ""
         for row, own in enumerate(own_class)
     ]
-
-
-def _statuses(success: Tensor, misclassified: Tensor, notes: list[str]) -> list[Status]:
-    return [
-        "success" if won else "misclassified" if wrong else "inconclusive" if note else "failure"
-        for won, wrong, note in zip(success.tolist(), misclassified.tolist(), notes, strict=True)
-    ]
-
-
-def _decisions(logits: Tensor) -> tuple[Tensor, Tensor]:
-    finite = logits.isfinite().all(1)
-    return torch.where(finite, logits.argmax(1), -1), torch.where(finite, logits.softmax(1).amax(1), 0)
-
-
-def _noticed(engine: Engine, was_training: bool) -> list[str]:
-    found = {
-        diagnostics.TRAINING: was_training,
-        diagnostics.RANDOM: engine.draws > 1,
-        diagnostics.NO_AUTOGRAD: not engine.differentiable,
-    } | {text: engine.own.output is output for output, text in diagnostics.OUTPUTS.items()}
-    return [text for text, holds in found.items() if holds]
-
-
-def _no_images(images: Tensor, method: Method, limits: Limits, targeted: bool) -> Result:
-    indices, amounts = images.new_zeros(0, dtype=torch.int64), images.new_zeros(0)
-    return Result(
-        **vars(measure(images, images)),
-        adversarial=images, original=images, success=indices.bool(), status=[], notes=[],
-        labels=indices, targets=indices if targeted else None, predictions=indices, confidences=amounts,
-        clean_predictions=indices, clean_confidences=amounts, forwards=indices, backwards=indices,
-        method=method.name, structure=limits.structure.value, form=PLAIN, loop="eager", diagnostics=[], seconds=0.0,
-    )  # fmt: skip

@@ -84,7 +84,7 @@ def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
             draws[rows, draw] = engine.own.logits(images[rows], engine.batch_size).to(images.device)
 
     everything = torch.arange(len(images), device=images.device)
-    crashes = {}
+    crashes: dict[int, str] = {}
     for rows in everything.split(engine.batch_size):
         crashes |= surviving(engine, rows, classify)
     logits = draws.mean(1)

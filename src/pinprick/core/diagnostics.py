@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pinprick.core.classifier import Classifier, model_failures
+from pinprick.core.engine import Engine
 from pinprick.core.ledger import Ledger
 from pinprick.core.outputs import Output
 from pinprick.errors import ModelError
@@ -41,9 +42,16 @@ def probe(classifier: Classifier, sample: Tensor) -> tuple[Tensor, bool]:
     return logits.detach(), True
 
 
-def depends_on_mode(modules: list[nn.Module]) -> bool:
-    """Whether training mode mattered: a new network is in it even when it has no such layer."""
-    return any(word in type(module).__name__ for module in modules for word in ("Drop", "BatchNorm", "RReLU"))
+def noticed(engine: Engine, were_training: list[nn.Module]) -> list[str]:
+    """What the user should know about their model."""
+    # A new network is in training mode even when it has no layer to which that matters.
+    modal = ("Drop", "BatchNorm", "RReLU")
+    found = {
+        TRAINING: any(word in type(module).__name__ for module in were_training for word in modal),
+        RANDOM: engine.draws > 1,
+        NO_AUTOGRAD: not engine.differentiable,
+    } | {text: engine.own.output is output for output, text in OUTPUTS.items()}
+    return [text for text, holds in found.items() if holds]
 
 
 def mostly_blind(ledger: Ledger) -> Tensor:

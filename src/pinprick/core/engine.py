@@ -1,8 +1,7 @@
 """A model made ready for searching. It outlives a batch, so that forms are chosen and graphs captured once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from pinprick.core.classifier import Classifier
 from pinprick.core.forms import PLAIN
@@ -21,13 +20,3 @@ class Engine:
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
     graphs: Graphs = field(default_factory=Graphs)
     on_steps: Callable[[int], None] = lambda steps: None  # Told of each stretch: its steps times its images.
-
-    @cached_property
-    def on_own_model(self) -> "Engine":
-        """This engine with the user's model in the search's place."""
-        return self if self.exact else replace(self, search=self.own, form=PLAIN)
-
-    @property
-    def exact(self) -> bool:
-        """Whether a success in the search form is one on the user's model."""
-        return self.form in (PLAIN, "fused") and self.draws == 1

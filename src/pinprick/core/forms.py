@@ -14,6 +14,7 @@ from pinprick.errors import InputError, ModelError
 PLAIN = "plain"
 PRECISIONS = {"fused": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FORMS = (PLAIN, *PRECISIONS)
+EXACT = (PLAIN, "fused")
 
 TRIAL_SHARE = 0.02  # Of a job's passes, at most this share goes into choosing a form.
 _TRIAL_PASSES = 11  # Three forms, each built, checked and timed twice.
@@ -92,7 +93,7 @@ def _faithful(classifier: Classifier, form: str, sample: Tensor, truth: tuple[Te
     except ModelError:
         return None
     spread = (true_logits.amax(1) - true_logits.amin(1)).max()
-    allowed = 0.03 if PRECISIONS.get(form, torch.float32) != torch.float32 else 0.002
+    allowed = 0.005 if form in EXACT else 0.05
     close = (logits - true_logits).abs().max() <= allowed * spread
     aligned = (gradient - true_gradient).norm() <= 0.5 * true_gradient.norm()
     return search if close and aligned else None

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,10 @@ class _Recording:
         return len(self.buffers[0])
 
 
+def offered(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 class Graphs:
     def __init__(self) -> None:
         self._recordings: dict[tuple[object, ...], list[_Recording]] = {}
@@ -45,7 +49,8 @@ class Graphs:
             return 0
         live = problem.tensors() + state.tensors()
         count = len(live[0])
-        key = (step, problem.signature(), state.signature())
+        # Bound methods compare their objects by identity, but equal settings take equal steps.
+        key = (getattr(step, "__func__", step), getattr(step, "__self__", None), problem.signature(), state.signature())
         largest = max(_FREE_ROWS, _MOST_PADDING * count)
         fitting = [known for known in self._recordings.get(key, []) if count <= len(known) <= largest]
         if not fitting:
@@ -54,11 +59,12 @@ class Graphs:
         recording = min(fitting, key=len)
         # Spare rows repeat real ones, since stale values could index out of range.
         rows = torch.arange(len(recording), device=live[0].device) % count
-        torch._foreach_copy_(recording.buffers, live if len(recording) == count else [each[rows] for each in live])
+        for buffer, tensor in zip(recording.buffers, live, strict=True):
+            buffer.copy_(tensor if len(recording) == count else tensor[rows])
         for _ in range(steps):
             recording.graph.replay()
-        written = recording.written
-        torch._foreach_copy_([live[at] for at in written], [recording.buffers[at][:count] for at in written])
+        for at in recording.written:
+            live[at].copy_(recording.buffers[at][:count])
         self.replayed = True
         return steps
 
@@ -70,7 +76,7 @@ class Graphs:
             with torch.cuda.stream(stream):
                 with _synchronisations() as waits:
                     step_in_place(step, problem, state)
-                if any("synchroniz" in str(wait.message) for wait in waits):
+                if waits:
                     self.refusal = "the model waits for the host"
                 else:
                     self._capture(key, step, problem.map(torch.clone), state.map(torch.clone))
@@ -91,9 +97,18 @@ class Graphs:
             finally:
                 graph.capture_end()
         except (RuntimeError, MemoryError) as error:
-            self.refusal = str(error).splitlines()[0]
+            self.refusal = str(error).partition("\n")[0] or "the capture failed"
+            _end_capture_mode()
         else:
             self._recordings.setdefault(key, []).append(_Recording(graph, problem.tensors() + state.tensors(), written))
+
+
+def _end_capture_mode() -> None:
+    """A broken capture leaves CUDA's random generator refusing to run until another capture has ended."""
+    graph = torch.cuda.CUDAGraph()
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_end()
 
 
 def step_in_place(step: Step, problem: Rows, state: Rows) -> list[int]:
@@ -105,8 +120,8 @@ def step_in_place(step: Step, problem: Rows, state: Rows) -> list[int]:
     after = problem.tensors() + state.tensors()
     rebound = [at for at, tensor in enumerate(after) if tensor is not before[at]]
     # `previous = current` leaves a field on another's old tensor, which is about to be overwritten.
-    sources = [after[at].clone() if any(torch._C._is_alias_of(after[at], old) for old in before) else after[at]
-               for at in rebound]  # fmt: skip
+    old = {tensor.untyped_storage().data_ptr() for tensor in before}
+    sources = [after[at].clone() if after[at].untyped_storage().data_ptr() in old else after[at] for at in rebound]
     for at, source in zip(rebound, sources, strict=True):
         before[at].copy_(source)
     return [at for at, tensor in enumerate(before) if tensor._version != versions[at]]

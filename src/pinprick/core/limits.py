@@ -48,4 +48,4 @@ class Limits(Rows):
         on_grid = candidates == from_bytes(to_bytes(candidates))
         near = delta.abs() <= self.max_change + 2 * _ROUNDING / LEVELS
         kept = ((candidates == images) | (on_grid & near & self.mask)).flatten(1).all(1)
-        return kept if self.budget is None else kept & (self.structure.count(delta) <= self.budget)
+        return kept if self.budget is None else kept & (self.structure.size(delta) <= self.budget)

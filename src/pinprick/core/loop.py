@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from pinprick.core import graphs
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows
 
@@ -43,7 +44,7 @@ def repeat(
 
     state = state.map(torch.clone)
     left = problem.each(0) + steps
-    confirmation = 0 if problem.engine.exact else problem.engine.draws / 3
+    confirmation = 0 if problem.exact else problem.engine.draws / 3
     while True:
         room = torch.minimum(left, (allowance - confirmation - problem.ledger.spent) / price + 1e-3)
         rows = ((room >= 1) & ~done(problem, state)).nonzero()[: problem.engine.batch_size, 0]
@@ -52,7 +53,7 @@ def repeat(
         most = min(STRETCH, int(room[rows].min()))
         held = state.take(rows)
         with problem.only(rows) as part:
-            taken = part.engine.graphs.advance(step, part, held, most) if rows.is_cuda else 0
+            taken = part.engine.graphs.advance(step, part, held, most) if graphs.offered(rows.device) else 0
             if not taken:
                 while taken < most and not (taken and rows.is_cpu and done(part, held).any()):
                     step(part, held)

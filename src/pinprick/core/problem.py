@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pinprick.core.classifier import model_failures
+from pinprick.core.classifier import Classifier, model_failures
 from pinprick.core.engine import Engine
+from pinprick.core.forms import EXACT
 from pinprick.core.goal import Goal
 from pinprick.core.ledger import Ledger
 from pinprick.core.limits import LEVELS, Limits, changed_image
@@ -43,6 +44,7 @@ class Problem(Rows):
     scale: Tensor  # The size of the model's clean margins. Dividing logits by it makes a method indifferent to theirs.
     ledger: Ledger
     overhead: float = 0.0  # Steps per image that are spent outside the method.
+    on_own_model: bool = False  # Search the user's model itself, whatever the engine's form.
 
     @classmethod
     def pose(
@@ -66,6 +68,15 @@ class Problem(Rows):
     @property
     def structure(self) -> Structure:
         return self.limits.structure
+
+    @property
+    def classifier(self) -> Classifier:
+        return self.engine.own if self.on_own_model else self.engine.search
+
+    @property
+    def exact(self) -> bool:
+        """Whether a success here is one on the user's model."""
+        return (self.on_own_model or self.engine.form in EXACT) and self.engine.draws == 1
 
     @property
     def found(self) -> Tensor:
@@ -93,11 +104,11 @@ class Problem(Rows):
     def logits(self, delta: Tensor) -> Tensor:
         """One forward pass. An (N, M, C, H, W) delta holds M candidates per image and gives (N, M, K)."""
         candidates = delta if delta.ndim == 5 else delta[:, None]
-        flat = self.engine.search.logits((self.images[:, None] + candidates).flatten(0, 1), self.engine.batch_size)
+        flat = self.classifier.logits((self.images[:, None] + candidates).flatten(0, 1), self.engine.batch_size)
         goal = self.goal
         if goal.confidence is not None:
             goal = goal.map(lambda each: each[:, None].expand(candidates.shape[:2]).flatten())
-        logits = goal.handicapped(flat).unflatten(0, candidates.shape[:2])
+        logits = goal.handicapped(flat).reshape(*candidates.shape[:2], -1)
         self._count_forward(logits, candidates.shape[1])
         return logits if delta.ndim == 5 else logits[:, 0]
 
@@ -107,7 +118,7 @@ class Problem(Rows):
             return self.logits(delta), lambda weights, *, last=True: torch.zeros_like(delta)
         images = (self.images + delta).requires_grad_()
         with torch.enable_grad():
-            logits = self.goal.handicapped(self.engine.search(images))
+            logits = self.goal.handicapped(self.classifier(images))
         self._count_forward(logits.detach(), 1)
 
         def pull(weights: Tensor, *, last: bool = True) -> Tensor:
@@ -140,7 +151,7 @@ class Problem(Rows):
 
         The cost defaults to the size in the structure's unit. Returns where the model was fooled, at any size.
         """
-        size = self.structure.count(delta)
+        size = self.structure.size(delta)
         fooled = (self.shortfall(logits) < 0) & logits.isfinite().all(1)
         valid = fooled if self.limits.budget is None else fooled & (size <= self.limits.budget)
         self.ledger.offer(delta, size.float() if cost is None else cost, self.goal.margin(logits), valid)
@@ -158,7 +169,7 @@ class Problem(Rows):
         """
         ledger = self.ledger
         refuted = torch.zeros_like(ledger.pending)
-        if (always or not self.engine.exact) and len(rows := ledger.pending.nonzero()[:, 0]):
+        if (always or not self.exact) and len(rows := ledger.pending.nonzero()[:, 0]):
             goal = self.goal.take(rows)
             margin, _ = worst_margin(self.engine, goal, changed_image(self.images[rows], ledger.best[rows]))
             wrong = ~(margin < -HEADROOM * goal.tolerance)

@@ -19,6 +19,6 @@ class Structure(StrEnum):
     def changed(self, delta: Tensor) -> Tensor:
         return self.total(delta.abs()) > 0
 
-    def count(self, delta: Tensor) -> Tensor:
+    def size(self, delta: Tensor) -> Tensor:
         """The number of changed units in each image."""
         return self.changed(delta).sum((1, 2, 3))

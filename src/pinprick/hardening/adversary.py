@@ -114,7 +114,7 @@ class _Sparring(Problem):
     def _consider(self, delta: Tensor, logits: Tensor) -> None:
         budget, ledger, delta = self.limits.budget, self.ledger, self.rounded(delta)
         assert budget is not None
-        size = self.structure.count(delta)
+        size = self.structure.size(delta)
         # A change that is too large is cut down to its largest units. Its margin is then unknown, so it ranks last.
         cut = delta * largest(self.structure.total(delta.square()), self.each(budget), budget)
         margin = self.goal.margin(logits) + _OUT_OF_REACH * (size > budget)

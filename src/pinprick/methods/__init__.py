@@ -1,25 +1,33 @@
 """The table of methods, and the check that one can honour a call."""
 
 from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
 
 from pinprick.core.method import Method, Support
 from pinprick.core.structure import Structure
 from pinprick.errors import InputError
+from pinprick.methods.atos import Atos, AtosLinf
+from pinprick.methods.auto import Auto
+from pinprick.methods.cw_l0 import CwL0
+from pinprick.methods.ead import Ead
+from pinprick.methods.fwnucl import FwNucl
+from pinprick.methods.greedyfool import GreedyFool
+from pinprick.methods.gsa import Gsa
+from pinprick.methods.gse import Gse
+from pinprick.methods.homotopy import Homotopy
+from pinprick.methods.jsma import Jsma
+from pinprick.methods.one_pixel import OnePixel
+from pinprick.methods.pgd0 import Pgd0
+from pinprick.methods.sigma_zero import SigmaZero
+from pinprick.methods.sparse_rs import SparseRs
+from pinprick.methods.sparsefool import SparseFool
+from pinprick.methods.spgd import Spgd
+from pinprick.methods.strattack import StrAttack
 
-_FILES = {
-    "auto": "Auto", "atos": "Atos AtosLinf", "ead": "Ead", "jsma": "Jsma", "pgd0": "Pgd0", "gsa": "Gsa",
-    "strattack": "StrAttack", "homotopy": "Homotopy", "fwnucl": "FwNucl", "gse": "Gse", "sigma_zero": "SigmaZero",
-    "spgd": "Spgd", "sparse_rs": "SparseRs", "sparsefool": "SparseFool", "cw_l0": "CwL0", "greedyfool": "GreedyFool",
-    "one_pixel": "OnePixel",
-}  # fmt: skip
-METHODS: dict[str, type[Method]] = {}
-for _file, _classes in _FILES.items():
-    if True:
-        for _class in _classes.split():
-            globals()[_class] = getattr(import_module(f"pinprick.methods.{_file}"), _class)
-            METHODS[globals()[_class].name] = globals()[_class]
+_TABLE: list[type[Method]] = [
+    Auto, Atos, AtosLinf, Ead, Jsma, Pgd0, Gsa, StrAttack, Homotopy, FwNucl, Gse,
+    SigmaZero, Spgd, SparseRs, SparseFool, CwL0, GreedyFool, OnePixel,
+]  # fmt: skip
+METHODS = {method.name: method for method in _TABLE}
 
 
 def method_named(name: object) -> Method:

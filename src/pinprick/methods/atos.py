@@ -89,8 +89,8 @@ class Atos(Method):
                 factor = factor / 2  # Sharper, each brush with the boundary scatters these faint changes anew.
         clip = 2 * constants.expected_change if constants.linf_weight else 1.0  # Section 5.2.1.
         return _State(
-            constants, torch.zeros_like(problem.images), sigma=problem.each(1.0), loss_weight=problem.each(float(weight)),
-            logit_factor=factor, clip=problem.each(float(clip)), fooled=problem.each(False),
+            constants, torch.zeros_like(problem.images), sigma=problem.each(1.0), logit_factor=factor,
+            loss_weight=problem.each(float(weight)), clip=problem.each(float(clip)), fooled=problem.each(False),
         )  # fmt: skip
 
     def _attempts(self, constants: Constants) -> Iterator[tuple[int, float]]:
@@ -149,7 +149,7 @@ class Atos(Method):
         groups = osl0(delta, _COUNTING_SIGMA, problem.structure, constants.window, constants.stride)
         fooled, too_large = problem.attempt(delta, groups), problem.each(False)
         if budget is not None:
-            too_large = problem.structure.count(delta) > budget
+            too_large = problem.structure.size(delta) > budget
             problem.attempt(delta * largest(problem.structure.total(delta.square()), problem.each(budget), budget))
         problem.confirm()
         return problem.found | (fooled & too_large)

@@ -76,11 +76,11 @@ class CwL0(Method):
         candidate = problem.rounded(delta)
         logits, slope = problem.gradient(candidate, problem.goal.margin)
         running = ~self._finished(problem, state)
-        fooled = problem.record(candidate, logits, torch.where(running, problem.structure.count(candidate), math.inf))
+        fooled = problem.record(candidate, logits, torch.where(running, problem.structure.size(candidate), math.inf))
 
         weight = state.weight * state.sharpness * ~fooled
         gradient = (2 * delta).addcmul(slope, per_image(weight)) * half * (1 - squashed.square())
-        rate = self.step_size or min(0.01 * haste, 0.5)
+        rate = self.step_size or 0.01 * haste**0.6
         state.angle = state.angle - state.adam.step(gradient, rate * ~fooled)
         state.adam.restart(fooled)
         state.left = state.left - 1

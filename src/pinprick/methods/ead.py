@@ -21,6 +21,7 @@ from pinprick.ops.screening import attempt_where
 from pinprick.ops.weight_search import WeightSearch
 
 _SHORTEST_ROUND = 12  # Where `steps` is too small for all rounds, the later ones are lost.
+_FINAL_ROUNDS = 3
 _LOOKS = 10  # In a round, at the loss, to see whether it still falls; but at least so many steps apart.
 
 
@@ -33,7 +34,8 @@ class _State(Rows):
     delta: Tensor
     ahead: Tensor  # FISTA's look-ahead point.
     succeeded: Tensor  # In this round.
-    last_loss: Tensor  # At the last look.
+    least_loss: Tensor
+    last_loss: Tensor  # The least loss at the last look.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,7 @@ class Ead(Method):
     rule: Literal["en", "l1"] = setting("en", "Keep the success of least elastic-net size, or of least ℓ1 norm.")
     confidence: float = setting(0.0, "κ: how many logits beyond the decision boundary a success must lie.")
     first_weight: float | None = setting(None, "The first c; None works it out per image, 0.001 is published.", above=0)
-    stop_early: bool = setting(True, "End an image's round when its loss has stopped falling.")
+    stop_early: bool = setting(True, "End a round when its loss has stopped falling, or its c is known to be enough.")
 
     def run(self, problem: Problem) -> None:
         # With κ in the tolerance, the hinge, the best so far and its confirmation all ask for it.
@@ -64,7 +66,7 @@ class Ead(Method):
         state = _State(
             length, WeightSearch.starting_at(weight), rounds_left=problem.each(self.rounds),
             iteration=problem.each(0), delta=zeros, ahead=zeros,
-            succeeded=problem.each(False), last_loss=problem.each(math.inf),
+            succeeded=problem.each(False), least_loss=problem.each(math.inf), last_loss=problem.each(math.inf),
         )  # fmt: skip
         repeat(self._step, problem, state, steps, lambda _, state: state.rounds_left <= 0)
 
@@ -93,12 +95,15 @@ class Ead(Method):
         succeeded = state.succeeded | attempt_where(matters & in_reach, problem, candidate, cost)
 
         loss = state.search.weight * shortfall.clamp(min=0) + _total(state.ahead.square())
+        loss = loss.minimum(state.least_loss)
         looking = state.iteration % max(math.ceil(state.length / _LOOKS), _LOOKS) == 0
-        # Deviation: each image is judged by its own loss, not by the batch's sum.
-        stalled = looking & ~(loss <= 0.9999 * state.last_loss) & self.stop_early
+        # Deviation: each image is judged by its own least loss, not by the batch's sum. And a success ends any but the
+        # last rounds at once, since a smaller c is to come.
+        stalled = looking & ~(loss <= 0.9999 * state.last_loss)
+        early = (stalled | (succeeded & (state.rounds_left > _FINAL_ROUNDS))) & self.stop_early
         # The step size only falls, so a first step that is shrunk to nothing would be followed by T more.
         idle = (state.iteration == 0) & (_total(delta.abs()) == 0)
-        ended = stalled | idle | (state.iteration == state.length - 1)
+        ended = early | idle | (state.iteration == state.length - 1)
 
         momentum = per_image(state.iteration / (state.iteration + 3))
         state.ahead = delta.addcmul(momentum, delta - state.delta) * per_image(~ended)
@@ -107,6 +112,7 @@ class Ead(Method):
         state.rounds_left = state.rounds_left - ended.long()
         state.iteration = (state.iteration + 1) * ~ended
         state.succeeded = succeeded & ~ended
+        state.least_loss = loss.masked_fill(ended, math.inf)
         state.last_loss = torch.where(looking, loss, state.last_loss).masked_fill(ended, math.inf)
 
     def _cost(self, delta: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def _amplitudes(problem: Problem) -> list[float]:
 
 def _grown(problem: Problem, state: _Growth) -> Tensor:
     """Fooled, unless the user's own model has since refuted it."""
-    too_large = problem.structure.count(problem.rounded(state.delta)) > (problem.limits.budget or math.inf)
+    too_large = problem.structure.size(problem.rounded(state.delta)) > (problem.limits.budget or math.inf)
     return state.fooled & (problem.found | too_large)
 
 
@@ -116,5 +116,5 @@ def _present(problem: Problem, state: _Pruning) -> Tensor:
 
 
 def _pruned(problem: Problem, state: _Pruning) -> Tensor:
-    size = problem.structure.count(_present(problem, state))
+    size = problem.structure.size(_present(problem, state))
     return (state.rank >= size) | (size <= 1)

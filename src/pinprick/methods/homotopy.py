@@ -123,7 +123,7 @@ class Homotopy(Method):
 
     def _fill_amplitude(self, problem: Problem, state: _State, steps: int) -> _State:
         """Where the change leaves its bound under-used, descend on its support alone."""
-        room = 0.96 * problem.limits.max_change * Structure.ELEMENT.count(state.change)
+        room = 0.96 * problem.limits.max_change * Structure.ELEMENT.size(state.change)
         rate, state.rate = state.rate, problem.each(_POLISH / steps)
         state = repeat(self._polish, problem, state, steps * (state.change.abs().sum((1, 2, 3)) <= room), _finished)
         state.rate = rate
@@ -144,7 +144,7 @@ def _finished(problem: Problem, _state: _State) -> Tensor:
 
 def _cost(problem: Problem, delta: Tensor) -> Tensor:
     """The pixels, with ties going to the lower ℓ∞ norm."""
-    return problem.structure.count(delta) + delta.abs().amax((1, 2, 3)) / 2
+    return problem.structure.size(delta) + delta.abs().amax((1, 2, 3)) / 2
 
 
 def _lower_peak(problem: Problem) -> None:

@@ -45,7 +45,7 @@ def cross_plane(problem: Problem, delta: Tensor, normal: Tensor, distance: Tenso
     if problem.limits.budget is not None:
         # Extension: stop short of the plane when the budget is spent. It lies well beyond the boundary anyway.
         new = (delta.flatten(1).gather(1, order) == 0) & (amounts > 0)
-        spare = problem.limits.budget - problem.structure.count(delta)
+        spare = problem.limits.budget - problem.structure.size(delta)
         amounts = amounts * ~(new & (new.cumsum(1) > spare[:, None]))
     return delta.flatten(1).scatter_add(1, order, amounts * room.sign()).view_as(delta)
 

@@ -87,7 +87,7 @@ class StrAttack(Method):
         for _ in range(affordable - rounds):
             best = problem.ledger.best
             # Deviation: the percentile is each image's own, not the batch's.
-            support = largest(best.abs(), (0.97 * Structure.ELEMENT.count(best)).long().clamp(min=1)) & (best != 0)
+            support = largest(best.abs(), (0.97 * Structure.ELEMENT.size(best)).long().clamp(min=1)) & (best != 0)
             refinement = _Refinement(best, zeros, support, search.weight, problem.each(False))
             search.update(repeat(self._refine, problem, refinement, length * problem.found).won, _GROWTH)
 

@@ -64,7 +64,7 @@ class Auto(Method):
         """Short descents, each but the first drawn to one wrong class. Returns the one that got furthest."""
 
         def start(favourite: torch.Tensor | None) -> Descent:
-            below_best = problem.structure.count(problem.ledger.best) - 1
+            below_best = problem.structure.size(problem.ledger.best) - 1
             count = torch.where(problem.found, below_best, 2 * near.distances[:, 0].ceil())
             return descent.start(problem, self.recipe, near.slope, count, favourite)
 

@@ -103,7 +103,7 @@ def _step(problem: Problem, state: Descent) -> None:
 
 def _take_stock(problem: Problem, state: Descent, delta: Tensor, logits: Tensor, applied: Tensor, fall: Tensor) -> None:
     """Record the candidate. After a success k falls; after a miss it creeps up, but stays below the best so far."""
-    size = problem.structure.count(delta).float()
+    size = problem.structure.size(delta).float()
     cost = regions.cost(delta) if problem.structure is Structure.REGION else size
     fooled, shortfall = problem.record(delta, logits, cost), problem.shortfall(logits)
     state.smallest = torch.where(fooled, torch.minimum(state.smallest, cost), state.smallest)
@@ -132,4 +132,5 @@ def _class_weights(problem: Problem, state: Descent, logits: Tensor) -> Tensor:
 
 
 def _direction(slope: Tensor) -> Tensor:
-    return slope / torch.linalg.vector_norm(slope, dim=(1, 2, 3), keepdim=True).clamp(min=1e-18)
+    length: Tensor = torch.linalg.vector_norm(slope, dim=(1, 2, 3), keepdim=True)
+    return slope / length.clamp(min=1e-18)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pinprick.core.engine import Engine
 from pinprick.core.loop import repeat
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
@@ -28,7 +27,7 @@ class _Bracket(Rows):
 
 
 def polish(problem: Problem, allowance: float | Tensor) -> None:
-    own = replace(problem, engine=problem.engine.on_own_model)
+    own = replace(problem, on_own_model=True)
     own.ledger.slack = own.ledger.slack * (problem.engine.draws > 1)
     _prune(own, allowance, skip=~own.found)
     bracket = _Bracket(own.ledger.best, own.each(0.0), own.each(1.0))
@@ -42,7 +41,7 @@ def _prune(problem: Problem, allowance: float | Tensor, skip: Tensor) -> None:
 
 
 def _all_needed(problem: Problem, sweep: _Sweep) -> Tensor:
-    size = problem.structure.count(problem.ledger.best)
+    size = problem.structure.size(problem.ledger.best)
     return (sweep.needed >= size) | (size == 1)
 
 

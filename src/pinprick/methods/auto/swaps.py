@@ -53,7 +53,7 @@ def _step(problem: Problem, walk: _Walk) -> None:
 
     # Without a success, grow up to the budget. With one, stay just below it.
     room = torch.minimum(problem.movable.sum((1, 2, 3)), problem.each(problem.limits.budget or 2**62))
-    wanted = torch.where(problem.found, torch.minimum(size, structure.count(ledger.best) - 1), size + moved + size // 4)
+    wanted = torch.where(problem.found, torch.minimum(size, structure.size(ledger.best) - 1), size + moved + size // 4)
     wanted = torch.where(walk.shortfall < 0, size - moved, wanted).clamp(min=1).minimum(room)
     kept_count = torch.where(wanted == size, size - moved, torch.minimum(wanted, size)).clamp(min=0)
 
@@ -72,7 +72,7 @@ def _step(problem: Problem, walk: _Walk) -> None:
     logits = problem.logits(delta)
     problem.record(delta, logits, regions.cost(delta) if structure is Structure.REGION else None)
     shortfall = problem.shortfall(logits).nan_to_num(math.inf)
-    too_large = problem.found & (size >= structure.count(ledger.best)) & (walk.shortfall >= 0)
+    too_large = problem.found & (size >= structure.size(ledger.best)) & (walk.shortfall >= 0)
     better = (shortfall <= walk.shortfall.clamp(min=0)) | too_large | ((walk.shortfall < 0) & (moved == 1))
     walk.delta = torch.where(per_image(better), delta, walk.delta)
     walk.shortfall = torch.where(better, shortfall, walk.shortfall)
