@@ -97,7 +97,7 @@ def describe_cost(
     unit = check_support(_Exhaustive(), structure, False, False, False)
     if len(given) == 0:
         return "Exhaustive search: no images."
-    positions = int(unit.count(arguments.as_mask(mask, given).float()).max())
+    positions = int(unit.size(arguments.as_mask(mask, given).float()).max())
     on_grid = torch.equal(given.float(), from_bytes(to_bytes(given)))
     values = min(LEVELS, int(2 * arguments.as_max_change(max_change) * LEVELS + 1e-3)) + (not on_grid)
     passes = count * positions * (values if unit is Structure.ELEMENT else _corner_count(given.shape[1]))
