@@ -91,12 +91,13 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--slow", nargs="+", choices=METHODS, default=[], help="methods that take fewer images")
     parser.add_argument("--slow-count", type=int, default=8, help="how many those take")
+    parser.add_argument("--form", help="the form of the model to search; by default the quickest")
     arguments = parser.parse_args()
 
     @cache
     def subject():
         model, images, labels = common.load(arguments)
-        return pinprick.Attacker(model), images, labels
+        return pinprick.Attacker(model, form=arguments.form), images, labels
 
     def measured(number, row, case):
         method, _, structure = row.partition(" ")

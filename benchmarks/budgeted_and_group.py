@@ -9,12 +9,13 @@ import pinprick
 
 
 def strattack(model, images, labels):
-    """Both take 8 rounds of 400 steps and then 8 refinements of 400, on the logits as they are."""
-    theirs = partial(
-        peers.library("adv_lib.attacks").str_attack, labels=labels, binary_search_steps=8, max_iterations=400
-    )
-    yield "Adversarial Library", lambda: peers.judged(theirs, model, images, labels)
-    yield "`strattack`", lambda: pinprick.attack(model, images, labels, pinprick.StrAttack(steps=6400, logit_size=None))
+    """Both take 8 rounds of 100 steps from c = 1, on the logits as they are, without refinement."""
+    settings = {"binary_search_steps": 8, "max_iterations": 100, "retrain": False}
+    theirs = partial(peers.library("adv_lib.attacks").str_attack, labels=labels, **settings)
+    yield "Adversarial Library", partial(peers.judged, theirs, model, images, labels)
+    # A round of half the usual length starts from a c that is √2 larger.
+    ours = pinprick.StrAttack(steps=800, refinements=0, first_weight=0.5**0.5, logit_size=None)
+    yield "`strattack`", partial(pinprick.attack, model, images, labels, ours)
 
 
 def one_pixel(model, images, labels):
@@ -35,7 +36,7 @@ def budgets(model, images, labels):
         "`spgd`": pinprick.Spgd(steps=200),
         "`spgd`, projected": pinprick.Spgd(steps=200, gradient="projected"),
         "`pgd0`": pinprick.Pgd0(steps=200),
-        "`sparse-rs`": pinprick.SparseRs(),
+        "`sparse-rs`": pinprick.SparseRs(steps=600),
     }
     for name, method in methods.items():
         for budget in (1, 3, 5):
@@ -44,7 +45,7 @@ def budgets(model, images, labels):
 
 def plain_logits(model, images, labels):
     attack = partial(pinprick.Attacker(model).attack, images, labels)
-    for kind in (pinprick.Gsa, pinprick.Gse, pinprick.Homotopy):
+    for kind in (pinprick.Gse, pinprick.Homotopy):
         yield f"`{kind.name}`, plain", partial(attack, kind(logit_size=None))
         yield f"`{kind.name}`, rescaled", partial(attack, kind())
 

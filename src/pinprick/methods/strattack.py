@@ -2,7 +2,6 @@
 (ICLR 2019).
 
 Linearised ADMM on c·hinge + γ‖d‖² + τ·Σ_blocks ‖d_block‖, with a search over c; then a refinement on a fixed support.
-It keeps the success of least ℓ2 norm.
 """
 
 from dataclasses import dataclass
@@ -95,9 +94,8 @@ class StrAttack(Method):
         rho, consensus = self.penalty, state.consensus
         _, gradient = problem.gradient(consensus, lambda logits: state.weight * hinge(problem, logits))
         faint, boxed, blocked = (consensus[:, None] - state.duals).unbind(1)
-        side = self.block or (2 if is_small(consensus) else 8)
         # Deviation: the block copy is clipped, as Adversarial Library has it, so that it is always a valid image.
-        blocked = problem.clip(shrink_blocks(blocked, self.sparsity / rho, side))
+        blocked = problem.clip(shrink_blocks(blocked, self.sparsity / rho, self._side(blocked)))
         copies = torch.stack([rho / (rho + 2 * self.energy) * faint, problem.clip(boxed), blocked], 1)
 
         # The ℓ2 copy counts twice, as in the authors' code.
@@ -105,14 +103,22 @@ class StrAttack(Method):
         consensus = (damping * consensus + rho * (pulls.sum(1) + pulls[:, 0]) - gradient) / (damping + 4 * rho)
         state.consensus = problem.clip(consensus)
         state.duals, state.step = pulls - state.consensus[:, None], state.step + 1
-        state.won = state.won | problem.attempt(blocked, problem.rounded(blocked).flatten(1).norm(dim=1))
+        state.won = state.won | problem.attempt(blocked, self._cost(problem.rounded(blocked)))
 
     def _refine(self, problem: Problem, state: _Refinement) -> None:
         rho, alpha = self.penalty, self.damping
         change = problem.clip(rho / (rho + self.energy / 100) * (state.consensus - state.dual)) * state.support
         delta = problem.rounded(change)
         logits, gradient = problem.gradient(delta, lambda logits: state.weight * hinge(problem, logits))
-        state.won = state.won | problem.record(delta, logits, delta.flatten(1).norm(dim=1))
+        state.won = state.won | problem.record(delta, logits, self._cost(delta))
         pull = change + state.dual
         state.consensus = (alpha * state.consensus + rho * pull - gradient) / (alpha + 2 * rho) * state.support
         state.dual = pull - state.consensus
+
+    def _side(self, change: Tensor) -> int:
+        return self.block or (2 if is_small(change) else 8)
+
+    def _cost(self, delta: Tensor) -> Tensor:
+        """Deviation: successes are ranked by both penalties. The authors' ℓ2 norm alone favours more blocks."""
+        energies = to_tiles(delta, self._side(delta)).square().sum((3, 4, 5))
+        return (self.energy * energies + self.sparsity * energies.sqrt()).sum((1, 2))
