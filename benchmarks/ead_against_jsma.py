@@ -16,8 +16,8 @@ from pinprick.analysis import detectors
 from pinprick.core.limits import from_bytes, to_bytes
 
 ATTACKS = {
-    "EAD, β = 0.001": pinprick.Ead(l1_weight=1e-3),
-    "EAD": pinprick.Ead(),
+    "EAD, β = 0.001": pinprick.Ead(steps=900, l1_weight=1e-3),
+    "EAD": pinprick.Ead(steps=900),
     "JSMA": pinprick.Jsma(),
     "JSMA, both ways": pinprick.Jsma(direction="both"),
 }
@@ -62,7 +62,7 @@ def measure(attacker, images, labels, method, picture):
 
 
 def main():
-    arguments = common.parser(__doc__, count=100).parse_args()
+    arguments = common.parser(__doc__, count=32).parse_args()
     model, images, labels = common.load(arguments)
     attacker, rows = pinprick.Attacker(model), {}
     common.print_row("Attack", "Successes", *SIZES, header=True)

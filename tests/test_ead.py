@@ -65,13 +65,18 @@ def test_each_rule_wins_by_its_own_measure_and_beta_makes_it_sparser(net, batch)
     assert (en.elements < dense.elements).all()
 
 
-@pytest.mark.parametrize("form", ["plain", "bf16"])
+@pytest.mark.parametrize("form", ["plain", "fp16"])
 def test_confidence_is_kept_on_the_users_own_model(net, batch, form):
     result = pinprick.attack(net, *batch, pinprick.Ead(confidence=3.0, steps=150), target="worst", form=form)
     leads = -net(result.adversarial).topk(2).values.diff()[:, 0]
     assert result.success.all()
     assert 3 < leads.min() < 3.3
     assert_true_result(net, *batch, result)
+
+
+def test_bf16_is_too_coarse_for_it_and_is_not_used(net, batch):
+    plain, coarse = (pinprick.attack(net, *batch, "ead", steps=60, form=form) for form in ("plain", "bf16"))
+    assert torch.equal(plain.adversarial, coarse.adversarial)
 
 
 def test_skipped_tests_save_passes_and_cost_nothing(net, batch, monkeypatch):

@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
+from pinprick.core.forms import PLAIN
 from pinprick.core.loop import repeat
 from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import HEADROOM, Problem
@@ -56,7 +57,10 @@ class Ead(Method):
     def run(self, problem: Problem) -> None:
         # With κ in the tolerance, the hinge, the best so far and its confirmation all ask for it.
         goal = replace(problem.goal, tolerance=problem.goal.tolerance + self.confidence / HEADROOM)
-        problem = replace(problem, goal=goal)
+        engine = problem.engine
+        if engine.form == "bf16":  # Its numbers are as coarse as these changes are faint: results come out denser.
+            engine = replace(engine, search=engine.own, form=PLAIN)
+        problem = replace(problem, goal=goal, engine=engine)
         steps = 1000 * self.rounds if self.steps is None else self.steps - (self.first_weight is None)
         if steps == 0:
             return
@@ -108,6 +112,8 @@ class Ead(Method):
         momentum = per_image(state.iteration / (state.iteration + 3))
         state.ahead = delta.addcmul(momentum, delta - state.delta) * per_image(~ended)
         state.delta = delta * per_image(~ended)
+        if problem.limits.budget is None:  # A success that the user's own model has refuted puts no bound on c.
+            state.search.high = state.search.high.masked_fill(~problem.found, math.inf)
         state.search.update(succeeded, 10, ended)
         state.rounds_left = state.rounds_left - ended.long()
         state.iteration = (state.iteration + 1) * ~ended
