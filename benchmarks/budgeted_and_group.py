@@ -1,4 +1,4 @@
-"""The fixed-budget and group methods beside their installable peers, and what rescaling the logits does for them."""
+"""StrAttack and the one-pixel attack beside their installable peers, with the same settings."""
 
 from functools import partial
 
@@ -30,27 +30,7 @@ def one_pixel(model, images, labels):
         yield f"`one-pixel`, {budget}", partial(pinprick.attack, model, images, labels, ours, budget=budget)
 
 
-def budgets(model, images, labels):
-    attack = partial(pinprick.Attacker(model).attack, images, labels)
-    methods = {
-        "`spgd`": pinprick.Spgd(steps=200),
-        "`spgd`, projected": pinprick.Spgd(steps=200, gradient="projected"),
-        "`pgd0`": pinprick.Pgd0(steps=200),
-        "`sparse-rs`": pinprick.SparseRs(steps=600),
-    }
-    for name, method in methods.items():
-        for budget in (1, 3, 5):
-            yield f"{name}, {budget}", partial(attack, method, budget=budget)
-
-
-def plain_logits(model, images, labels):
-    attack = partial(pinprick.Attacker(model).attack, images, labels)
-    for kind in (pinprick.Gse, pinprick.Homotopy):
-        yield f"`{kind.name}`, plain", partial(attack, kind(logit_size=None))
-        yield f"`{kind.name}`, rescaled", partial(attack, kind())
-
-
-PARTS = {part.__name__.replace("_", "-"): part for part in (budgets, plain_logits, strattack, one_pixel)}
+PARTS = {"strattack": strattack, "one-pixel": one_pixel}
 COLUMNS = ("successes", "pixels", "windows", "l2", "forwards", "backwards")
 
 
