@@ -13,6 +13,8 @@ import common
 import torch
 
 import pinprick
+from pinprick.core.limits import from_bytes
+from pinprick.hardening.adversary import Adversary
 from pinprick.hardening.examples import Examples
 from pinprick.hardening.learner import Learner
 from pinprick.hardening.recipe import TOP_K, Recipe
@@ -21,13 +23,27 @@ from pinprick.sources.feed import open_feed
 from pinprick.sources.models import load_model
 
 ATTACK_STEP = 0.7
-RECIPES = ["none", "loss=sat", "loss=strades", "steps=3", "method=auto,steps=3", "method=spgd,steps=10"]
+RECIPES = ["none", "loss=sat", "loss=strades", "steps=1", "method=auto,steps=10", "method=spgd,steps=10"]
 
 
-def trained(arguments, source, examples, text):
+def settings(arguments, text):
     given = dict.fromkeys(Recipe.__annotations__) | {"budget": arguments.budget, "method": TOP_K}
     for name, value in (setting.split("=") for setting in text.split(",")):
         given[name] = value if name in ("loss", "method") else ast.literal_eval(value)
+    return given
+
+
+def strength(arguments, source, images, labels, text):
+    """The accuracy that is left under a recipe's inner attack, with no training."""
+    images, labels = from_bytes(images[: arguments.count]), labels[: arguments.count]
+    learner = Learner(source.network, images[:2], None).eval()
+    adversary = Adversary(learner.classifier, Recipe.checked(**settings(arguments, text)), len(images))
+    torch.manual_seed(0)
+    return f"{(learner(adversary(images, labels, arguments.budget)).argmax(1) == labels).float().mean():.1%}"
+
+
+def trained(arguments, source, examples, text):
+    given = settings(arguments, text)
     recipe = Recipe.checked(**given)
     passes = (1 if recipe.loss == "sat" else 2) + ATTACK_STEP * recipe.steps + 0.3
     recipe = Recipe.checked(**given | {"epochs": given["epochs"] or arguments.work / passes / len(examples)})
@@ -56,7 +72,7 @@ def audited(arguments, model, images, labels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--train", required=True, help="DATA to train on")
+    parser.add_argument("--train", help="DATA to train on; without it, only the inner attacks are compared")
     parser.add_argument("--data", required=True, help="DATA to judge on")
     parser.add_argument("--budget", type=int, default=10)
     parser.add_argument("--work", type=int, default=100_000, help="passes for each recipe that names no epochs")
@@ -65,12 +81,18 @@ def main():
     parser.add_argument("recipes", nargs="*", default=RECIPES, help="arguments of `harden`, or 'none' for the source")
     arguments = parser.parse_args()
     source = load_model(arguments.model, None)
-    examples = Examples.read(open_feed(arguments.train, source), source, 0, False)
     test = open_feed(arguments.data, source).everything()
+    images, labels = test.images.to(source.device), test.labels.to(source.device)
+    if arguments.train is None:
+        common.print_row("Inner attack", "Accuracy left", header=True)
+        for text in (text for text in arguments.recipes if text != "none"):
+            common.print_row(text, strength(arguments, source, images, labels, text))
+        return
+    examples = Examples.read(open_feed(arguments.train, source), source, 0, False)
     common.print_row("Recipe", "Clean", f"Within {arguments.budget} pixels", "Median pixels", header=True)
     for text in arguments.recipes:
         model = source.network if text == "none" else trained(arguments, source, examples, text)
-        common.print_row(text, *audited(arguments, model, test.images.to(source.device), test.labels.to(source.device)))
+        common.print_row(text, *audited(arguments, model, images, labels))
 
 
 if __name__ == "__main__":

@@ -126,8 +126,8 @@ def test_the_budget_settles_where_the_model_can_bear_it(bearable, reached):
 
 
 def test_defaults_follow_the_size_of_the_data():
-    epochs = {count: recipe().schedule(count, (3, 32, 32)).updates / (count // 64) for count in (640, 64_000, 640_000)}
-    assert epochs[640] == 30 > epochs[64_000] > epochs[640_000] == 1
+    epochs = {count: recipe().schedule(count, (3, 32, 32)).updates / (count // 64) for count in (640, 6_400, 640_000)}
+    assert epochs[640] == 30 > epochs[6_400] > epochs[640_000] == 1
     assert [recipe(budget=budget).schedule(99, (3, 16, 16)).most_budget for budget in (20, 40)] == [32, 40]
 
 

@@ -19,9 +19,11 @@ Budget = Annotated[int, option("--budget", "K", "Withstand changes of up to K pi
 Loss = Annotated[str | None, option("--loss", "L", "sat or strades. Default: sat.")]
 Beta = Annotated[float | None, option("--beta", "B", "The weight of sTRADES's divergence. Default: 6.")]
 Method = Annotated[str, option("--method", "NAME", "The inner attack: top-k (default), or any gradient method.")]
-Steps = Annotated[int | None, option("--steps", "N", "Of the inner attack. Default: 1 for top-k, otherwise 10.")]
-TrainBudget = Annotated[int | None, option("--train-budget", "K", "The inner attack's budget. Default: 4 × --budget.")]
-Epochs = Annotated[float | None, option("--epochs", "N", "Default: as many as make 150,000 examples, from 1 to 30.")]
+Steps = Annotated[int | None, option("--steps", "N", "Of the inner attack. Default: 3 for top-k, otherwise 10.")]
+TrainBudget = Annotated[
+    int | None, option("--train-budget", "K", "Fix the budget of the inner attack. Default: it adapts.")
+]
+Epochs = Annotated[float | None, option("--epochs", "N", "Default: as many as make 50,000 examples, from 1 to 30.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Images per update, over all processes. Default: 64.")]
 Rate = Annotated[float | None, option("--rate", "R", "The learning rate, relative to the weights. Default: 0.02.")]
 Augment = Annotated[bool, typer.Option("--augment", help="Shift and mirror the training images.")]
