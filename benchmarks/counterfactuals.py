@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--explain", action="append", required=True, help="a MODEL to explain; repeat for several")
     parser.add_argument("--pictures", type=Path, help="a folder for a picture of each model's first counterfactuals")
     parser.add_argument("--classes", type=lambda names: names.split(","), help="class names for those, with commas")
+    parser.add_argument("--size", type=float, default=6, help="the ℓ2 norm at which the changes are compared")
     arguments = parser.parse_args()
     judge, images, labels = common.load(arguments)
     answer = pinprick.Attacker(judge).logits
@@ -37,21 +38,25 @@ def main():
         # A control: how often mere damage makes the judge say some other image's target.
         other = targets.roll(1)
         unrelated = won & (other != targets) & (other != labels)
+        # Another: a robust model's changes are larger, so every change is also tried at one size.
+        change = (found.adversarial - images) * (arguments.size / found.l2.clamp(min=1e-9)).view(-1, 1, 1, 1)
+        scaled = answer((images + change).clamp(0, 1)).argmax(1)
         return common.figures(found) | {
             "asked": int((found.labels != targets).sum()),
             "says": share((after.argmax(1) == targets)[won]),
+            "scaled": share((scaled == targets)[won]),
             "rises": share(gain > 0),
             "gain": float(gain.mean()),
             "control": share((after.argmax(1) == other)[unrelated]),
         }
 
     common.print_row(
-        "Explained", "Found", "Pixels", "ℓ∞", "Judge says T", "Its probability of T rises", "Mean rise",
-        "Judge says an unrelated class", header=True,
+        "Explained", "Found", "Pixels", "ℓ2", "Judge says T", f"The same, scaled to ℓ2 = {arguments.size:g}",
+        "Its probability of T rises", "Mean rise", "Judge says an unrelated class", header=True,
     )  # fmt: skip
     for spec in arguments.explain:
         found = common.stored(arguments, f"counterfactuals {spec}", lambda spec=spec: measure(spec))
-        cells = [found[key] for key in ("pixels", "linf", "says", "rises", "gain", "control")]
+        cells = [found[key] for key in ("pixels", "l2", "says", "scaled", "rises", "gain", "control")]
         common.print_row(spec, f"{found['successes']}/{found['asked']}", *cells)
 
 

@@ -61,6 +61,12 @@ def test_inconclusive_images_are_never_robust(tmp_path):
     assert "1 image inconclusive, never counted as robust" in words(write_report([run]))
 
 
+def test_the_headline_shows_the_fall(tmp_path):
+    several, one = (made_up_run(tmp_path / str(count), [{"pixels": 21}] * count) for count in (2, 1))
+    assert "Accuracy at 50 pixels 0%" in words(write_report([several]))
+    assert "After dog confidence 60.0% Pixels changed 21 of 64" in words(write_report([one]))
+
+
 def test_a_budget_gives_dots_and_no_curve(tmp_path):
     (curve,) = accuracy_chart(series_in(made_up_run(tmp_path / "run", [{}, {"status": "failure"}], budget=5))).curves
     assert (curve.line, curve.dots) == ([], [(0, 0), (100, 50)])

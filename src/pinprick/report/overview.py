@@ -1,5 +1,7 @@
 """The top of the page: one run's headline, its warnings, and what was attacked and how."""
 
+import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -8,7 +10,7 @@ from pinprick.analysis.findings import is_explanation
 from pinprick.report.words import number, percent
 from pinprick.runs.headline import headline
 from pinprick.runs.stored import Run
-from pinprick.runs.summary import counted
+from pinprick.runs.summary import best_records, counted, size_of, unit_of
 
 
 @dataclass
@@ -34,6 +36,7 @@ def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
     """Runs side by side state their accuracy at the same budgets, where they have any in common."""
     ladders = [[point["budget"] for point in run.summary["best"]["accuracy"] if point["budget"]] for run in runs]
     shared = sorted(set.intersection(*map(set, ladders)))
+    typical = max(run.summary["best"]["median"][f"{unit_of(run)}s"] or 0 for run in runs)
     found = []
     for run, title, ladder in zip(runs, titles, ladders, strict=True):
         summary, budgets = run.summary, shared or ladder
@@ -42,10 +45,28 @@ def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
             warnings = [] if run.complete else summary["warnings"][:1]
             warnings += [f"{counted(len(run.skipped), 'unreadable image')} skipped."] if run.skipped else []
         else:
-            figures = _audited(run, {budgets[len(budgets) * third // 3] for third in range(3) if budgets})
+            alone = summary["images"] == summary["best"]["success"] == 1
+            figures = _fooled(run) if alone else _audited(run, _telling(budgets, typical))
             sentences, warnings = headline(run, summary), summary["warnings"]
         found.append(Overview(title, run, _scope(run), figures, sentences, warnings + run.diagnostics, _facts(run)))
     return found
+
+
+def _telling(budgets: list[int], typical: float) -> set[int]:
+    """Three budgets, the last of them past the typical size, so that the headline shows the fall."""
+    budgets = budgets[: max(bisect_left(budgets, typical) + 1, 3)]
+    return {budgets[0], budgets[len(budgets) // 2], budgets[-1]} if budgets else set()
+
+
+def _fooled(run: Run) -> list[Figure]:
+    """One image has no accuracy to speak of."""
+    (record,), unit = best_records(run), unit_of(run)
+    whole = math.prod(run.shape if unit == "element" else run.shape[1:])
+    return [
+        Figure("Before", run.class_name(record.label), f"confidence {percent(record.clean_confidence)}"),
+        Figure("After", run.class_name(record.prediction), f"confidence {percent(record.confidence)}"),
+        Figure(f"{unit.capitalize()}s changed", number(size_of(record, unit)), f"of {whole:,}"),
+    ]
 
 
 def _audited(run: Run, budgets: set[int]) -> list[Figure]:
