@@ -106,4 +106,4 @@ def test_a_regions_cost_counts_its_blobs(seed):
     plane = torch.rand(9, 9, generator=torch.Generator().manual_seed(seed)) < 0.2
     plane = torch.tensor(ndimage.binary_fill_holes(plane.numpy(), torch.ones(3, 3).numpy()))
     blobs = ndimage.label(plane.numpy())[1]
-    assert regions.cost(plane[None, None].float()).item() == pytest.approx(int(plane.sum()) * blobs**1.5)
+    assert regions.cost(plane[None, None].float()).item() == pytest.approx(int(plane.sum()) * blobs**0.6)

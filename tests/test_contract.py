@@ -180,7 +180,7 @@ class NoHostData(TorchFunctionMode):
 def step_on_meta(step, problem, state, model):
     """The meta device holds no values, so a step that reads one raises."""
     search = replace(problem.engine.search, model=copy.deepcopy(model).to("meta"), device=torch.device("meta"))
-    problem = replace(problem, engine=replace(problem.engine, search=search))
+    problem = replace(problem, engine=replace(problem.engine, own=search, search=search))
     problem, state = (rows.map(lambda tensor: tensor.to("meta")) for rows in (problem, state))
     before = problem.signature(), state.signature()
     with NoHostData():

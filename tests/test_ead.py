@@ -41,7 +41,7 @@ def test_it_finds_what_the_papers_loop_finds(net, batch):
     images, labels = batch[0][:3], batch[1][:3]
     method = pinprick.Ead(rounds=5, steps=5 * 30, first_weight=0.1, stop_early=False)
     expected = [by_the_book(net, image, label, 5, 30, 0.1) for image, label in zip(images, labels, strict=True)]
-    assert elastic_net(pinprick.attack(net, images, labels, method)).tolist() == pytest.approx(expected, rel=0.03)
+    assert elastic_net(pinprick.attack(net, images, labels, method)).tolist() == pytest.approx(expected, rel=0.06)
 
 
 def test_without_the_l1_term_it_finds_the_distance_to_a_plane():

@@ -63,9 +63,10 @@ def test_the_quickest_form_is_chosen_and_kept(net, batch, monkeypatch, quickest)
     classifier, _ = Classifier.of(net, batch[0])
     monkeypatch.setattr(forms, "_chosen", {})
     monkeypatch.setattr(forms, "_seconds", seconds)
-    assert forms.quickest(classifier, batch[0], passes=10_000)[0] == quickest
+    assert forms.quickest(classifier, batch[0], passes=10**8)[0] == quickest
     monkeypatch.setattr(forms, "_seconds", None)
-    assert forms.quickest(classifier, batch[0], passes=10_000)[0] == quickest
+    assert forms.quickest(classifier, batch[0], passes=10**8)[0] == quickest
+    assert forms.quickest(classifier, batch[0], passes=10**4)[0] == "plain"
 
 
 def test_a_form_that_flatters_the_search_is_overruled(net, batch, monkeypatch):

@@ -2,13 +2,17 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pinprick.core.classifier import Classifier, Model, model_failures
 from pinprick.core.folding import private_copy
+from pinprick.core.outputs import operator_name
 from pinprick.errors import InputError, ModelError
 
 PLAIN = "plain"
@@ -19,8 +23,9 @@ EXACT = (PLAIN, "fused")
 TRIAL_SHARE = 0.02  # Of a job's passes, at most this share goes into choosing a form.
 _TRIAL_PASSES = 11  # Three forms, each built, checked and timed twice.
 _TRIAL_IMAGES = 16
-_WORTH_SWITCHING = 0.9
-_TOO_QUICK_TO_TIME = 1e-3  # Seconds a pass.
+# A form is taken below this share of the best time so far. Both lie far from what is usual, so noise seldom decides.
+_WORTH_SWITCHING = {"fused": 1.15, "bf16": 0.85}
+_SMALL_JOB = 1e11  # Multiplications in all forward passes: a few seconds on a CPU.
 
 # Timings are noisy, so a process keeps its first choice for a network: the same seed then gives the same result.
 _chosen: dict[tuple[object, ...], str] = {}
@@ -62,20 +67,41 @@ def quickest(classifier: Classifier, sample: Tensor, passes: int) -> tuple[str, 
     sample = sample[: min(_TRIAL_IMAGES, int(TRIAL_SHARE * passes / _TRIAL_PASSES))]
     if len(sample) == 0 or classifier.dtype != torch.float32:
         return PLAIN, classifier
+    if classifier.device.type == "cpu" and _multiplications(classifier, sample[:1]) * passes < _SMALL_JOB:
+        return PLAIN, classifier
     key = (_architecture(classifier.model), classifier.device, sample.shape[1:])
     # A small eager pass on a GPU times its launches, which a graph removes: there the order of forms is known.
     timed = classifier.device.type == "cpu" and key not in _chosen
     forms = [_chosen[key]] if key in _chosen else ["fused", "bf16"] if timed else ["fp16", "fused"]
     best, truth = (PLAIN, classifier), _trial_pass(classifier, sample)
     quickest_time = _seconds(classifier, sample) if timed else math.inf
-    for form in forms if quickest_time > _TOO_QUICK_TO_TIME else []:
+    for form in forms:
         search = _faithful(classifier, form, sample, truth)
         if search is not None and not timed:
             return form, search
-        if search is not None and (seconds := _seconds(search, sample)) < _WORTH_SWITCHING * quickest_time:
+        if search is not None and (seconds := _seconds(search, sample)) < _WORTH_SWITCHING[form] * quickest_time:
             best, quickest_time = (form, search), seconds
     _chosen[key] = best[0]
     return best
+
+
+class _Multiplications(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if operator_name(func) in ("conv2d", "convolution", "linear") and len(args) > 1:
+            self.count += result.numel() * args[1].shape[1:].numel()
+        return result
+
+
+def _multiplications(classifier: Classifier, image: Tensor) -> int:
+    """Counted and not timed, so that a small job takes the same form on every machine."""
+    with _Multiplications() as counter:
+        classifier.logits(image, 1)
+    return int(counter.count)
 
 
 def _architecture(model: Model) -> object:

@@ -1,5 +1,6 @@
 """A step recorded as a CUDA graph, once per shape, and replayed."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -90,6 +91,8 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         # Replays never overlap and leave their results in the buffers, so all graphs can share one pool.
         pool = next((known[0].graph.pool() for known in self._recordings.values()), None)
+        collecting = gc.isenabled()
+        gc.disable()  # Collecting an old graph would break this capture.
         try:
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -101,6 +104,9 @@ class Graphs:
             _end_capture_mode()
         else:
             self._recordings.setdefault(key, []).append(_Recording(graph, problem.tensors() + state.tensors(), written))
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _end_capture_mode() -> None:

@@ -20,6 +20,11 @@ class Output(StrEnum):
     PROBABILITIES = "probabilities"
 
 
+def operator_name(func: Callable[..., Any]) -> str:
+    """Such as "softmax", for a function, a method or the overload that an exported program calls."""
+    return str(getattr(func, "__name__", "")).split(".")[0]
+
+
 class LastSquash(TorchFunctionMode):
     """Notes what goes into a model's last softmax or sigmoid: confident probabilities underflow, logits do not."""
 
@@ -30,7 +35,7 @@ class LastSquash(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if args and getattr(func, "__name__", "").split(".")[0] in _SQUASHES:
+        if args and operator_name(func) in _SQUASHES:
             self.before, self.after = args[0], result
         return result
 

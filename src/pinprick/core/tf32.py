@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pinprick.core.classifier import Classifier
+from pinprick.core.outputs import operator_name
 
 _DEVIATIONS = 5
 _MOST_DRIFT = 0.01  # A few images near the boundary have no spread to measure against.
@@ -21,7 +22,7 @@ class _RoundedConvolutions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__name__", "").split(".")[0] in ("conv2d", "convolution"):
+        if operator_name(func) in ("conv2d", "convolution"):
             args = (*map(_rounded, args[:2]), *args[2:])
         return func(*args, **(kwargs or {}))
 

@@ -5,6 +5,7 @@ summary.json are only ever rebuilt from the parts. The system frees a process's 
 """
 
 import json
+import math
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +93,8 @@ class Store:
         """The batch's lock, held; None if the batch is done, or another process has it and we do not wait."""
         lock = self.lock(_stem(start))
         try:
-            lock.acquire(blocking=wait)
+            # Not -1: filelock 3 then takes a lock that the writing thread released for a deadlock.
+            lock.acquire(timeout=math.inf if wait else 0)
         except Timeout:
             return None
         if self._part(start).exists() or read_manifest(self.folder)["complete"]:

@@ -15,7 +15,7 @@ from pinprick.methods.auto.polish import polish
 from pinprick.methods.auto.recipe import Recipe
 
 _MOST_RIVALS = 9
-_SHORTEST_START = 36  # Steps. A descent needs about so many to show its worth.
+_START_STEPS = 36  # A descent needs about so many to show its worth, and a third of them if the changes are faint.
 _FEWEST_FOR_SWAPS = 150
 # What `steps=None` may add: searching on scores alone is slow, and the polish runs to its end.
 _BLIND_STEPS, _POLISH_STEPS = 2000, 1000
@@ -51,8 +51,11 @@ class Auto(Method):
             rivals.try_linear_optimum(problem, near, allowance)
 
         swapping = steps >= _FEWEST_FOR_SWAPS and problem.structure is not Structure.REGION
-        descending = allowance * (1 - self.recipe.swap_share * swapping)
-        champion = self._best_start(problem, near, descending)
+        swap_share = self.recipe.swap_share * swapping
+        champion = self._best_start(problem, near, allowance * (1 - swap_share))
+        # For a single unit, trying many is worth more than following gradients.
+        single = (problem.ledger.cost <= 2) | (problem.limits.budget == 1)
+        descending = allowance * (1 - torch.where(single, 4 * swap_share, swap_share))
         champion = descent.descend(problem, champion, (descending - problem.ledger.spent).floor(), descending)
 
         rows = (~mostly_blind(problem.ledger)).nonzero()[:, 0]
@@ -70,7 +73,8 @@ class Auto(Method):
 
         champion, steps = start(None), self.recipe.restart_share * allowance
         # With more steps the descents grow in both number and length.
-        starts = min(round((steps / _SHORTEST_START) ** 0.7), _MOST_RIVALS)
+        needed = _START_STEPS * (1 + 2 * problem.limits.max_change) / 3
+        starts = min(round((steps / needed) ** 0.7), _MOST_RIVALS)
         if starts < 2:
             return champion
         length = problem.each(steps // starts)

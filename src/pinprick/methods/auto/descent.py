@@ -55,7 +55,7 @@ def start(problem: Problem, recipe: Recipe, slope: Tensor, count: Tensor, favour
     )  # fmt: skip
 
 
-def descend(problem: Problem, state: Descent, steps: Tensor, allowance: float) -> Descent:
+def descend(problem: Problem, state: Descent, steps: Tensor, allowance: float | Tensor) -> Descent:
     """Cool from hot to cold in so many steps for each image."""
     state.progress, state.pace = problem.each(0.0), 1 / steps.clamp(min=1)
     while True:
@@ -75,7 +75,7 @@ def _step(problem: Problem, state: Descent) -> None:
     recipe, structure, progress = state.recipe, problem.structure, state.progress
     heat = (1 + _FINAL_HEAT) / 2 + (1 - _FINAL_HEAT) / 2 * torch.cos(math.pi * progress)
     # Many units work as a team, which a swap on first-order evidence breaks: the larger k, the firmer the grip.
-    grip = (state.count / 5).clamp(min=1).sqrt() * progress * problem.limits.max_change
+    grip = (state.count / 5).clamp(min=1) ** recipe.power * progress * problem.limits.max_change
 
     priority = state.promise(problem)
     priority = priority.addcmul(priority.abs() * state.anchor, per_image(grip), value=recipe.anchor)
@@ -89,7 +89,7 @@ def _step(problem: Problem, state: Descent) -> None:
     slope = _direction(pull(_class_weights(problem, state, logits)))
 
     stride = recipe.value_rate * math.sqrt(problem.limits.max_change)
-    state.value = problem.clip(state.value.addcmul(slope.sign(), per_image(heat), value=stride))
+    state.value = problem.clip(state.value.addcmul(slope.sign(), per_image(heat) * (1 + recipe.on_rate * applied), value=stride))
     gain = structure.total(slope * state.value)
     excess = gain - state.idle_gain
     state.surprise = state.surprise.lerp(excess, _SURPRISE_RATE * applied)

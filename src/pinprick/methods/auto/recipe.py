@@ -8,7 +8,7 @@ class Recipe:
     # How the steps are shared out.
     steps_per_rival: int = 25  # The first look takes one backward pass for each so many steps.
     restart_share: float = 0.5
-    swap_share: float = 0.1
+    swap_share: float = 0.1  # Four times this where a single unit is sought.
     polish_share: float = 0.02
 
     # A descent.
@@ -21,3 +21,5 @@ class Recipe:
     surprise: float = 0.5
     loyalty: tuple[float, float] = (-0.3, 0.4)  # The bonus on an applied unit's gain, at the start and at the end.
     anchor: float = 0.4
+    on_rate: float = 2.0
+    power: float = 0.5

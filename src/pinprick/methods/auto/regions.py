@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from pinprick.core.rows import per_image
 from pinprick.ops.box_filter import local_mean
 
-_BLOB_POWER = 1.5  # Two blobs are kept over one only if they need under 2^-1.5 of its pixels.
+_BLOB_POWER = 0.6  # Two blobs are kept over one only if they need under two thirds of its pixels.
 
 
 def gathered(priority: Tensor, anchor: Tensor, progress: Tensor) -> Tensor:
@@ -17,9 +17,9 @@ def gathered(priority: Tensor, anchor: Tensor, progress: Tensor) -> Tensor:
     """
     gains, progress = priority.clamp(min=0), per_image(progress)
     near = local_mean(gains, 1)
-    weakness = local_mean(local_mean(near, 1), 1) * (gains + 0.1 * near) ** 0.15
+    weakness = local_mean(local_mean(near, 1), 1) * (gains + 0.1 * near) ** 0.1
     nearness = local_mean(local_mean(anchor, 2), 2) + 0.003
-    return weakness * nearness ** (0.4 * progress) * (1 + progress * _neighbours(anchor).clamp(max=2))
+    return weakness * nearness ** (0.25 * progress) * (1 + 0.3 * progress * _neighbours(anchor).clamp(max=2))
 
 
 def cost(delta: Tensor) -> Tensor:

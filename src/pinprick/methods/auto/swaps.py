@@ -20,7 +20,7 @@ from pinprick.ops.selection import largest
 class _Walk(Rows):
     delta: Tensor  # The nearest miss.
     shortfall: Tensor
-    appeal: Tensor  # How likely each unit is to be tried.
+    appeal: Tensor  # How likely each unit is to be tried; less so each time it has been.
     upwards: Tensor  # How likely each value is then to go to the top of its box, and not to the bottom.
     stride: Tensor  # The share of the units that one move swaps or drops.
 
@@ -69,6 +69,7 @@ def _step(problem: Problem, walk: _Walk) -> None:
     up = ((torch.rand_like(walk.delta) < walk.upwards) & (problem.high > 0)) | (problem.low == 0)
     delta = torch.where(added, torch.where(up, problem.high, problem.low), walk.delta * kept)
 
+    walk.appeal = torch.where(added, (0.3 * walk.appeal).clamp(min=1e-30), walk.appeal)
     logits = problem.logits(delta)
     problem.record(delta, logits, regions.cost(delta) if structure is Structure.REGION else None)
     shortfall = problem.shortfall(logits).nan_to_num(math.inf)
