@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from pinprick.runs import png
 from pinprick.runs.files import write_json
@@ -65,6 +64,8 @@ def spot(shape):
 
 @contextmanager
 def chromium():
+    from playwright.sync_api import sync_playwright
+
     path = shutil.which("chromium")
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
