@@ -86,8 +86,13 @@ class Ead(Method):
         shown = problem.clip(state.ahead)
         logits, slope = problem.gradient(shown, problem.goal.margin)
         shortfall = problem.shortfall(logits)
-        gradient = (2 * state.ahead).addcmul(slope, per_image(state.search.weight * (shortfall > 0)))
-        rate = self.step_size * (1 - state.iteration / state.length).sqrt()
+        # Deviation: a round that is cut short never reaches the small steps that make a change sparse. So the last
+        # one repeats the least c that succeeded, and runs a whole schedule of half the length.
+        closing = (state.rounds_left == 1) & (state.search.high < math.inf) & self.stop_early
+        weight = torch.where(closing, state.search.high, state.search.weight)
+        length = torch.where(closing, math.ceil(state.length / 2), state.length)
+        gradient = (2 * state.ahead).addcmul(slope, per_image(weight * (shortfall > 0)))
+        rate = self.step_size * (1 - state.iteration / length).sqrt()
         # As published, the shrinkage is β, where textbook FISTA has β times the step size.
         delta = problem.clip(soft_threshold(state.ahead - per_image(rate) * gradient, self.l1_weight))
 
@@ -98,7 +103,7 @@ class Ead(Method):
         matters = (state.rounds_left > 0) & (~state.succeeded | (cost < problem.ledger.cost))
         succeeded = state.succeeded | attempt_where(matters & in_reach, problem, candidate, cost)
 
-        loss = state.search.weight * shortfall.clamp(min=0) + _total(state.ahead.square())
+        loss = weight * shortfall.clamp(min=0) + _total(state.ahead.square())
         loss = loss.minimum(state.least_loss)
         looking = state.iteration % max(math.ceil(state.length / _LOOKS), _LOOKS) == 0
         # Deviation: each image is judged by its own least loss, not by the batch's sum. And a success ends any but the
@@ -107,7 +112,7 @@ class Ead(Method):
         early = (stalled | (succeeded & (state.rounds_left > _FINAL_ROUNDS))) & self.stop_early
         # The step size only falls, so a first step that is shrunk to nothing would be followed by T more.
         idle = (state.iteration == 0) & (_total(delta.abs()) == 0)
-        ended = early | idle | (state.iteration == state.length - 1)
+        ended = (early & ~closing) | idle | (state.iteration >= length - 1)
 
         momentum = per_image(state.iteration / (state.iteration + 3))
         state.ahead = delta.addcmul(momentum, delta - state.delta) * per_image(~ended)
