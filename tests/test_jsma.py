@@ -95,7 +95,7 @@ def test_share_limits_the_elements_and_a_short_step_returns_to_them(net, batch):
 
 def test_with_few_steps_more_elements_move_in_each(net, batch):
     whole, ample, hurried, once = (
-        pinprick.attack(net, *batch, "jsma", target="worst", steps=steps) for steps in (None, 1000, 12, 2)
+        pinprick.attack(net, *batch, "jsma", target="worst", steps=steps, form="plain") for steps in (None, 1000, 12, 2)
     )
     assert torch.equal(ample.adversarial, whole.adversarial)
     assert whole.elements.max() > 12
