@@ -23,7 +23,7 @@ Steps = Annotated[int | None, option("--steps", "N", "Of the inner attack. Defau
 TrainBudget = Annotated[
     int | None, option("--train-budget", "K", "Fix the budget of the inner attack. Default: it adapts.")
 ]
-Epochs = Annotated[float | None, option("--epochs", "N", "Default: as many as make 50,000 examples, from 1 to 30.")]
+Epochs = Annotated[float | None, option("--epochs", "N", "Default: as many as make 100,000 examples, from 1 to 30.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Images per update, over all processes. Default: 64.")]
 Rate = Annotated[float | None, option("--rate", "R", "The learning rate, relative to the weights. Default: 0.02.")]
 Augment = Annotated[bool, typer.Option("--augment", help="Shift and mirror the training images.")]

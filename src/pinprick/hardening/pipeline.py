@@ -82,8 +82,8 @@ def harden(
         beta: The weight of sTRADES's divergence.
         method: The inner attack: "top-k", or any gradient method by name or as settings.
         steps: Of the inner attack; None is 3 for top-k and 10 for the others.
-        train_budget: A fixed budget for the inner attack; None follows what the model can bear, up to 4 × `budget`.
-        epochs: None is as many as make 50,000 examples, from 1 to 30.
+        train_budget: A fixed budget for the inner attack; None follows what the model can bear, up to 8 × `budget`.
+        epochs: None is as many as make 100,000 examples, from 1 to 30.
         batch_size: Images per update, over all processes; None is 64.
         rate: Adam's peak learning rate, as a share of the weights' root mean square.
         augment: Shift and mirror the training images. It helps long training, if their classes allow it.

@@ -15,9 +15,9 @@ TOP_K = "top-k"
 LOSSES = ("sat", "strades")
 _TOP_K_STEPS, _METHOD_STEPS = 3, 10
 _DEFAULTS: dict[str, Any] = {"loss": "sat", "beta": 6.0, "batch_size": 64, "rate": 0.02, "seed": 0}
-_BUDGET_MULTIPLE = 4  # A short attack needs a larger budget to do what a long one does within the user's.
+_BUDGET_MULTIPLE = 8  # A short attack needs a larger budget to do what a long one does within the user's.
 _MOST_SHARE = 1 / 8  # Of an image, beyond which a change starts to hide what the image shows.
-_EXAMPLES = 50_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
+_EXAMPLES = 100_000  # Seen in training: enough to learn to ignore outliers, whatever the size of the data.
 _MOST_EPOCHS = 30
 
 
