@@ -1,5 +1,6 @@
 """A batch of images to attack, as a method sees it. Methods work on `delta`, the change, and never call the model."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ _SEED_SIZE = 64.0  # A backward pass starts at this size: clear of fp16's underf
 class Pullback(Protocol):
     def __call__(self, weights: Tensor, *, last: bool = True) -> Tensor:
         """The gradient of (weights · logits) for each image. Pass `last=False` if another call follows."""
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.abs() < math.inf  # Half the kernels of isfinite, and false for NaN too.
 
 
 def usual_lead(clean_logits: Tensor) -> Tensor:
@@ -79,9 +84,14 @@ class Problem(Rows):
         return (self.on_own_model or self.engine.form in EXACT) and self.engine.draws == 1
 
     @property
+    def safety(self) -> Tensor:
+        """How far beyond the boundary the search must get."""
+        return self.ledger.slack.add(self.goal.tolerance, alpha=HEADROOM)
+
+    @property
     def found(self) -> Tensor:
         """Whether a success within every limit has been recorded."""
-        return self.ledger.cost.isfinite()
+        return self.ledger.cost < math.inf
 
     @property
     def movable(self) -> Tensor:
@@ -129,7 +139,7 @@ class Problem(Rows):
             usable = gradient.contiguous().nan_to_num(0, 0, 0)
             self.ledger.backwards = self.ledger.backwards + 1
             self.ledger.blind = self.ledger.blind + ((usable.abs().sum((1, 2, 3)) == 0) & (size[:, 0] > 0))
-            self.ledger.broken = self.ledger.broken | ~gradient.sum((1, 2, 3)).isfinite()
+            self.ledger.broken = self.ledger.broken | ~_finite(gradient.sum((1, 2, 3)))
             return usable * per_image(size / _SEED_SIZE)
 
         return logits.detach(), pull
@@ -144,17 +154,17 @@ class Problem(Rows):
 
     def shortfall(self, logits: Tensor) -> Tensor:
         """The margin plus all the safety that a success needs: negative exactly where the logits are a success."""
-        return self.goal.margin(logits) + HEADROOM * self.goal.tolerance + self.ledger.slack
+        return self.goal.margin(logits) + self.safety
 
     def record(self, delta: Tensor, logits: Tensor, cost: Tensor | None = None) -> Tensor:
         """Offer a rounded change with the logits that it gave; the cheapest success within the budget is kept.
 
         The cost defaults to the size in the structure's unit. Returns where the model was fooled, at any size.
         """
-        size = self.structure.size(delta)
-        fooled = (self.shortfall(logits) < 0) & logits.isfinite().all(1)
-        valid = fooled if self.limits.budget is None else fooled & (size <= self.limits.budget)
-        self.ledger.offer(delta, size.float() if cost is None else cost, self.goal.margin(logits), valid)
+        margin, budget = self.goal.margin(logits), self.limits.budget
+        fooled = (margin < -self.safety) & _finite(logits.sum(1))
+        valid = fooled if budget is None else fooled & (self.structure.size(delta) <= budget)
+        self.ledger.offer(delta, self.structure.size(delta).float() if cost is None else cost, margin, valid)
         return fooled
 
     def attempt(self, delta: Tensor, cost: Tensor | None = None) -> Tensor:
@@ -190,4 +200,4 @@ class Problem(Rows):
 
     def _count_forward(self, logits: Tensor, passes: int) -> None:
         self.ledger.forwards = self.ledger.forwards + passes
-        self.ledger.broken = self.ledger.broken | ~logits.isfinite().flatten(1).all(1)
+        self.ledger.broken = self.ledger.broken | ~_finite(logits.flatten(1).sum(1))

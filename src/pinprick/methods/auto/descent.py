@@ -34,6 +34,7 @@ class Descent(Rows):
     favour: Tensor  # (N, K), added to the logits when the wrong classes are weighed. It fades.
     progress: Tensor  # From 0 to 1.
     pace: Tensor
+    gap: Tensor  # The clean image's shortfall.
     smallest: Tensor  # The cost of this descent's best success.
     nearest: Tensor  # The least shortfall since its last one.
     most: int = 0  # A bound on k, which spares a GPU the full sort.
@@ -51,7 +52,8 @@ def start(problem: Problem, recipe: Recipe, slope: Tensor, count: Tensor, favour
     nothing, never = torch.zeros_like(score), problem.each(math.inf)
     return Descent(
         recipe, value, score, idle_gain=score, surprise=nothing, anchor=nothing, count=_allowed(problem, count),
-        favour=favour, progress=problem.each(0.0), pace=problem.each(0.0), smallest=never, nearest=never,
+        favour=favour, progress=problem.each(0.0), pace=problem.each(0.0),
+        gap=problem.shortfall(problem.clean_logits), smallest=never, nearest=never,
     )  # fmt: skip
 
 
@@ -110,7 +112,7 @@ def _take_stock(problem: Problem, state: Descent, delta: Tensor, logits: Tensor,
     state.anchor = torch.where(per_image(shortfall < state.nearest), applied, state.anchor)
     state.nearest = torch.where(fooled, math.inf, torch.fmin(state.nearest, shortfall))
 
-    overshoot = (shortfall / (shortfall - problem.shortfall(problem.clean_logits))).nan_to_num(0).clamp(0, 0.5)
+    overshoot = (shortfall / (shortfall - state.gap)).nan_to_num(0).clamp(0, 0.5)
     rise = torch.where(problem.found, 1 + fall / 4, _GROWTH)
     count = state.count * torch.where(fooled, 1 - torch.maximum(fall, overshoot), rise)
     ceiling = (problem.ledger.cost * (size / cost).nan_to_num(1)).ceil() - 1

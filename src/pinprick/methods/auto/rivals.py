@@ -48,14 +48,13 @@ def try_linear_optimum(problem: Problem, rivals: Rivals, allowance: float) -> No
 def _measure(problem: Problem, rivals: Rivals) -> None:
     logits, pull = problem.linearise(torch.zeros_like(problem.images))
     goal, clean = problem.goal, problem.clean_logits
-    safety = problem.shortfall(clean) - goal.margin(clean)
     nearest, distances = problem.each(math.inf), []
     for at, rival in enumerate(rivals.classes.unbind(1)):
         weights = torch.zeros_like(logits).scatter(1, rival[:, None], 1.0).scatter(1, goal.classes[:, None], -1.0)
         weights = -weights if goal.targeted else weights
         slope = pull(weights, last=at == rivals.classes.shape[1] - 1)
         gains = problem.structure.total(slope * extreme(problem, slope)).flatten(1)
-        distances.append(_units_needed(gains, safety - (weights * clean).sum(1)))
+        distances.append(_units_needed(gains, problem.safety - (weights * clean).sum(1)))
         rivals.slope = torch.where(per_image(distances[-1] < nearest), slope, rivals.slope)
         nearest = torch.minimum(nearest, distances[-1])
     rivals.distances = torch.stack(distances, 1)
