@@ -77,7 +77,7 @@ def _step(problem: Problem, state: Descent) -> None:
     recipe, structure, progress = state.recipe, problem.structure, state.progress
     heat = (1 + _FINAL_HEAT) / 2 + (1 - _FINAL_HEAT) / 2 * torch.cos(math.pi * progress)
     # Many units work as a team, which a swap on first-order evidence breaks: the larger k, the firmer the grip.
-    grip = (state.count / 5).clamp(min=1) ** recipe.power * progress * problem.limits.max_change
+    grip = (state.count / 5).clamp(min=1).sqrt() * progress * problem.limits.max_change
 
     priority = state.promise(problem)
     priority = priority.addcmul(priority.abs() * state.anchor, per_image(grip), value=recipe.anchor)
@@ -90,8 +90,9 @@ def _step(problem: Problem, state: Descent) -> None:
     _take_stock(problem, state, delta, logits, applied, recipe.shrink * heat**2)
     slope = _direction(pull(_class_weights(problem, state, logits)))
 
-    stride = recipe.value_rate * math.sqrt(problem.limits.max_change)
-    state.value = problem.clip(state.value.addcmul(slope.sign(), per_image(heat) * (1 + recipe.on_rate * applied), value=stride))
+    # The slope at an applied unit was taken at its own value, so that value can trust it further.
+    stride = per_image(recipe.value_rate * math.sqrt(problem.limits.max_change) * heat) * (1 + 2 * applied)
+    state.value = problem.clip(state.value.addcmul(slope.sign(), stride))
     gain = structure.total(slope * state.value)
     excess = gain - state.idle_gain
     state.surprise = state.surprise.lerp(excess, _SURPRISE_RATE * applied)

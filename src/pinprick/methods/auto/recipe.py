@@ -1,4 +1,4 @@
-"""The constants of `auto`. They are the same for every model; benchmarks/auto_ablation.py switches them off in turn."""
+"""The constants of `auto`. They serve every model; benchmarks/auto_ablation.py switches them off in turn."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class Recipe:
 
     # A descent.
     score_rate: float = 0.1  # Of the running mean of gains.
-    value_rate: float = 0.15  # The share of `max_change` by which a value moves in one step.
+    value_rate: float = 0.15  # How far an idle value moves in one step; an applied one moves three times as far.
     noise: float = 0.07
     shrink: float = 0.4  # The share by which k falls after a success.
 
@@ -21,5 +21,3 @@ class Recipe:
     surprise: float = 0.5
     loyalty: tuple[float, float] = (-0.3, 0.4)  # The bonus on an applied unit's gain, at the start and at the end.
     anchor: float = 0.4
-    on_rate: float = 2.0
-    power: float = 0.5
