@@ -24,7 +24,7 @@ from pinprick.runs.files import read_json, write_json
 from pinprick.runs.runner import place_in_team
 from pinprick.sources.chance import check_accuracy
 from pinprick.sources.feed import open_feed
-from pinprick.sources.models import LoadedModel, PerChannel, in_memory, load_model
+from pinprick.sources.models import LoadedModel, PerChannel, named_or_given
 
 AUDIT_IMAGES = 100
 
@@ -102,10 +102,7 @@ def harden(
     effort = as_count(audit_steps, "audit_steps", 1) or FULL_EFFORT
     folder, leads = Path(out).expanduser(), place_in_team()[0] == 0
     with torch.inference_mode(False):
-        if isinstance(model, str | Path):
-            source = load_model(str(model), device, mean, std, size)
-        else:
-            source = in_memory(model, device, mean, std, size)
+        source = named_or_given(model, device, mean, std, size)
         feed = open_feed(data, source, labels, limit, classes)
         check_accuracy(feed, source, allow_chance)
         other = None if held_out is None else open_feed(held_out, source, classes=feed.classes.names)

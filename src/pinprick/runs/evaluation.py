@@ -11,7 +11,7 @@ from pinprick.runs.runner import carry_out
 from pinprick.runs.stored import Run
 from pinprick.sources.feed import open_feed
 from pinprick.sources.masks import mask_for
-from pinprick.sources.models import PerChannel, in_memory, load_model
+from pinprick.sources.models import PerChannel, named_or_given
 
 
 def evaluate(
@@ -61,10 +61,7 @@ def evaluate(
     The other arguments are those of `attack`. The result has `summary`, `records` and `folder`.
     """
     methods = labelled_methods(method, steps)
-    if isinstance(model, str | Path):
-        loaded = load_model(str(model), device, mean, std, size)
-    else:
-        loaded = in_memory(model, device, mean, std, size)
+    loaded = named_or_given(model, device, mean, std, size)
     feed = open_feed(data, loaded, labels, limit, classes)
     aim = target_for(target, feed)
     attacks = [Attack(label, chosen, structure, aim, confidence) for label, chosen in methods.items()]

@@ -104,6 +104,14 @@ def load_model(
     return _assembled(parts, place, code[0].name + function, f"{code[0]}{function}", mean, std, size)
 
 
+def named_or_given(
+    model: Model | str | Path, device: str | None, mean: PerChannel, std: PerChannel, size: int | None
+) -> LoadedModel:
+    if isinstance(model, str | Path):
+        return load_model(str(model), device, mean, std, size)
+    return in_memory(model, device, mean, std, size)
+
+
 def in_memory(
     model: Model, device: str | None = None, mean: PerChannel = None, std: PerChannel = None, size: int | None = None
 ) -> LoadedModel:

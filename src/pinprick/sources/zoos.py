@@ -147,7 +147,7 @@ def _readable(names: Any) -> list[str] | None:
 
 def _require(package: str, extra: str) -> None:
     if find_spec(package) is None:
-        raise InputError(f"This model needs the {package} package: pip install 'pinprick[{extra}]'.")
+        raise InputError(f"This model needs the {package} package: in Pinprick's folder, pip install '.[{extra}]'.")
 
 
 ZOOS: dict[str, Callable[[str], Parts]] = {
