@@ -127,7 +127,7 @@ class Attacker:
             images = given.float()
             clean = preparation.clean_pass(engine, images)
             labels = clean.logits.argmax(1) if labels is None else labels
-            goal = _goal(clean, labels, target, confidence)
+            goal = _goal(clean.logits, preparation.safe_tolerance(engine, images, clean), labels, target, confidence)
             notes = _unattackable(clean, labels, goal)
             correct = clean.logits.argmax(1) == labels
             attackable = correct & torch.tensor([not note for note in notes], device=images.device)
@@ -204,13 +204,15 @@ class _Meter:
         self.report(self.done / self.images)
 
 
-def _goal(clean: preparation.CleanPass, labels: Tensor, target: Tensor | str | None, confidence: float | None) -> Goal:
-    arguments.check_known(labels, "labels", clean.logits.shape[1])
+def _goal(
+    logits: Tensor, tolerance: Tensor, labels: Tensor, target: Tensor | str | None, confidence: float | None
+) -> Goal:
+    arguments.check_known(labels, "labels", logits.shape[1])
     if target is None:
-        return Goal(labels, clean.tolerance, targeted=False)
-    targets = named_targets(target, clean.logits, labels) if isinstance(target, str) else target.to(labels.device)
-    arguments.check_known(targets, "target", clean.logits.shape[1])
-    return Goal(targets, clean.tolerance, targeted=True, confidence=confidence)
+        return Goal(labels, tolerance, targeted=False)
+    targets = named_targets(target, logits, labels) if isinstance(target, str) else target.to(labels.device)
+    arguments.check_known(targets, "target", logits.shape[1])
+    return Goal(targets, tolerance, targeted=True, confidence=confidence)
 
 
 def _unattackable(clean: preparation.CleanPass, labels: Tensor, goal: Goal) -> list[str]:

@@ -1,6 +1,7 @@
 """Getting to know a model: its clean answers, its faults and the form in which to search it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -21,8 +22,8 @@ _FEWEST_IMAGES, _MOST_IMAGES = 4, 1024
 
 @dataclass
 class CleanPass:
-    logits: Tensor  # NaN where the model raised.
-    tolerance: Tensor
+    draws: Tensor  # (N, draws, K)
+    logits: Tensor  # Their mean; NaN where the model raised.
     crashes: dict[int, str]
 
 
@@ -44,14 +45,13 @@ def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine
         try:
             own, first = Classifier.of(model, sample)
             second, differentiable = diagnostics.probe(own, sample)
-            drift = tf32_drift(own, sample, first)
         except (ModelError, MemoryError) as error:
             first_error = first_error or error
             continue
         random = ((first - second).abs().amax(1) > tolerance(first, own.resolution)).any()
         batch_size = batch_size or batch_size_for(own.device, images.shape)
-        draws, drift = (diagnostics.DRAWS, 0.0) if random else (1, drift)
-        return Engine(own, own, batch_size, first.shape[1], differentiable=differentiable, drift=drift, draws=draws)
+        draws = diagnostics.DRAWS if random else 1
+        return Engine(own, own, batch_size, first.shape[1], differentiable=differentiable, draws=draws)
     raise InputError(
         f"The model fails on images of shape {tuple(images.shape[1:])} with {first_error} "
         "(check that they are channels first, of the model's size and on its device)."
@@ -87,9 +87,17 @@ def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
     crashes: dict[int, str] = {}
     for rows in everything.split(engine.batch_size):
         crashes |= surviving(engine, rows, classify)
-    logits = draws.mean(1)
-    allowance = tolerance(logits, engine.own.resolution, engine.drift)
+    return CleanPass(draws, draws.mean(1), crashes)
+
+
+def safe_tolerance(engine: Engine, images: Tensor, clean: CleanPass) -> Tensor:
+    """The verdict's tolerance. It rests on this call's images alone, so a continued run repeats an unbroken one."""
+    logits, resolution = clean.logits, engine.own.resolution
     if engine.draws > 1:
-        leaders = draws.gather(2, logits.topk(2).indices[:, None].expand(-1, engine.draws, -1))
-        allowance = allowance + diagnostics.NOISE_DEVIATIONS * leaders.diff(dim=2)[..., 0].std(1)
-    return CleanPass(logits, allowance, crashes)
+        leaders = clean.draws.gather(2, logits.topk(2).indices[:, None].expand(-1, engine.draws, -1))
+        return tolerance(logits, resolution) + diagnostics.NOISE_DEVIATIONS * leaders.diff(dim=2)[..., 0].std(1)
+    rows, drift = logits.isfinite().all(1).nonzero()[: min(diagnostics.PROBE_IMAGES, engine.batch_size), 0], 0.0
+    if len(rows):
+        with suppress(ModelError, MemoryError):
+            drift = tf32_drift(engine.own, images[rows], logits[rows].to(engine.own.device))
+    return tolerance(logits, resolution, drift)

@@ -16,7 +16,6 @@ class Engine:
     classes: int = 2
     form: str = PLAIN
     differentiable: bool = True
-    drift: float = 0.0  # How far TF32 convolutions can move a margin, as a share of the logits' spread.
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
     graphs: Graphs = field(default_factory=Graphs)
     on_steps: Callable[[int], None] = lambda steps: None  # Told of each stretch: its steps times its images.
