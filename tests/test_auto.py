@@ -107,3 +107,15 @@ def test_a_regions_cost_counts_its_blobs(seed):
     plane = torch.tensor(ndimage.binary_fill_holes(plane.numpy(), torch.ones(3, 3).numpy()))
     blobs = ndimage.label(plane.numpy())[1]
     assert regions.cost(plane[None, None].float()).item() == pytest.approx(int(plane.sum()) * blobs**0.6)
+
+
+def test_under_a_faint_limit_it_fools_whatever_a_dense_attack_fools(net):
+    images, limit = shapes(48, seed=4)[0], 6 / 255
+    labels, delta = net(images).argmax(1), torch.zeros_like(images)
+    for _ in range(30):
+        loss = torch.nn.functional.cross_entropy(net(images + delta.requires_grad_()), labels, reduction="sum")
+        delta = (delta + torch.autograd.grad(loss, delta)[0].sign() / 255).clamp(-limit, limit).detach()
+    logits = net(images + delta)
+    clearly_fooled = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0] > 0.1
+    assert 0 < clearly_fooled.sum() < 48
+    assert pinprick.attack(net, images, labels, max_change=limit, steps=100).success[clearly_fooled].all()

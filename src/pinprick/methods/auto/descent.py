@@ -91,7 +91,9 @@ def _step(problem: Problem, state: Descent) -> None:
     slope = _direction(pull(_class_weights(problem, state, logits)))
 
     # The slope at an applied unit was taken at its own value, so that value can trust it further.
-    stride = per_image(recipe.value_rate * math.sqrt(problem.limits.max_change) * heat) * (1 + 2 * applied)
+    # A stride too near the box's width would never settle, and a hard image would pass for a robust one.
+    reach = problem.limits.max_change
+    stride = (recipe.value_rate * math.sqrt(reach) * (1 + 2 * applied)).clamp(max=0.7 * reach) * per_image(heat)
     state.value = problem.clip(state.value.addcmul(slope.sign(), stride))
     gain = structure.total(slope * state.value)
     excess = gain - state.idle_gain
