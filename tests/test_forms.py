@@ -7,7 +7,7 @@ from helpers import assert_true_result
 from torch import nn
 
 import pinprick
-from pinprick.core import forms, packing
+from pinprick.core import forms, onednn, packing
 from pinprick.core.classifier import Classifier
 from pinprick.core.folding import private_copy
 
@@ -28,6 +28,40 @@ def test_folding_removes_batch_norm_and_keeps_the_function(name):
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in folded.modules())
     assert any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
     torch.testing.assert_close(folded(images), model(images), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_copy_leaves_the_model_as_it_was(dtype):
+    relu = nn.ReLU()
+    layers = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), relu, nn.Conv2d(32, 4, 1), nn.BatchNorm2d(4), relu
+    model, images = with_statistics(nn.Sequential(*layers, nn.Flatten(), nn.Linear(3600, 4))), torch.rand(2, 3, 32, 32)
+    before = {name: (value.clone(), value.stride()) for name, value in model.state_dict().items()}
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        other = private_copy(model, images, dtype)
+        other(images.requires_grad_()).sum().backward()
+    for name, value in model.state_dict().items():
+        assert torch.equal(value, before[name][0])
+        assert (value.dtype, value.stride()) == (before[name][0].dtype, before[name][1])
+    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
+    assert not relu.inplace
+
+
+class SharedActivation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU()
+        self.body = nn.Sequential(nn.Conv2d(3, 3, 1), self.relu)
+
+    def forward(self, images):
+        centred = images - 0.5
+        return (self.relu(centred) + self.body(centred) * centred).mean((2, 3))
+
+
+def test_an_activation_works_in_place_only_where_nothing_else_reads_its_input():
+    model, images = SharedActivation(), torch.rand(2, 3, 8, 8)
+    other = private_copy(model, images, torch.float32)
+    assert other.body[1].inplace
+    torch.testing.assert_close(other(images), model(images))
 
 
 class SecondUse(nn.Module):
@@ -62,8 +96,8 @@ def test_the_quickest_form_is_chosen_and_kept(net, batch, monkeypatch, quickest)
 
     classifier, _ = Classifier.of(net, batch[0])
     monkeypatch.setattr(forms, "_chosen", {})
-    monkeypatch.setattr(packing, "supported", lambda *_: True)
-    monkeypatch.setattr(packing, "pack", lambda *_: None)
+    monkeypatch.setattr(onednn, "supported", lambda *_: True)
+    monkeypatch.setattr(packing, "suits", lambda *_: False)
     monkeypatch.setattr(forms, "_seconds", seconds)
     assert forms.quickest(classifier, batch[0], passes=10**8)[0] == quickest
     monkeypatch.setattr(forms, "_seconds", None)

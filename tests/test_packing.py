@@ -9,10 +9,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
-from pinprick.core import packing
+from pinprick.core import onednn, packing, winograd
 from pinprick.core.folding import private_copy
 
-pytestmark = pytest.mark.skipif(not packing.supported(torch.device("cpu"), torch.float32), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(not onednn.supported(torch.device("cpu"), torch.float32), reason="needs oneDNN")
 
 
 def pair(least, most):
@@ -32,7 +32,8 @@ def packed(layer, features):
     other = copy.deepcopy(layer).requires_grad_(False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "_FEWEST_MULTIPLICATIONS", 0)
-        packing.pack(other, features[:1], other(features[:1]))
+        if packing.suits(other, features[:1], other(features[:1])):
+            packing.pack(other, lambda: (layer.weight, layer.bias), torch.float32)
     return other
 
 
@@ -51,6 +52,42 @@ def test_a_convolution_of_any_geometry(channels, size, kernel, stride, padding, 
     assert_same_function(layer, other, torch.randn(2, channels[0], 17, 16))
 
 
+@given(st.integers(1, 40), pair(1, 9), pair(3, 30), pair(0, 4), st.booleans())
+def test_winograd_against_float64_for_any_batch_size_and_padding(count, channels, size, padding, bias):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(*channels, 3, padding=padding, bias=bias).requires_grad_(False)
+    features, geometry = torch.randn(count, channels[0], *size), onednn.Geometry(padding)
+    leaf = features.double().requires_grad_()
+    truth = copy.deepcopy(layer).double()(leaf)
+    seed = torch.randn(truth.shape)
+    output = winograd.convolution(layer.weight, layer.bias, geometry, features.shape)(features)
+    gradient = winograd.convolution_gradient(layer.weight, geometry, features.shape)(seed)
+    for ours, theirs in ((output, truth), (gradient, torch.autograd.grad(truth, leaf, seed.double())[0])):
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=3e-5 * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "expected"),
+    [
+        (nn.Conv2d(64, 64, 3, padding=1), (1, 64, 56, 56), True),
+        (nn.Conv2d(32, 48, 3), (33, 32, 17, 15), True),
+        (nn.Conv2d(64, 64, 3, stride=2), (1, 64, 56, 56), False),
+        (nn.Conv2d(64, 64, 3, dilation=2), (1, 64, 56, 56), False),
+        (nn.Conv2d(64, 64, 3, groups=2), (1, 64, 56, 56), False),
+        (nn.Conv2d(64, 64, (3, 1)), (1, 64, 56, 56), False),
+        (nn.Conv2d(16, 16, 3), (32, 16, 32, 32), False),
+        (nn.Conv2d(64, 64, 3), (256, 64, 3, 3), False),
+        (nn.Conv2d(512, 512, 3, padding=1), (1, 512, 7, 7), False),
+    ],
+)
+def test_winograd_is_taken_where_it_applies_and_pays(monkeypatch, layer, shape, expected):
+    taken, chain, features = [], winograd._chain, torch.randn(shape)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(winograd, "_chain", lambda *arguments: taken.append(1) or chain(*arguments))
+    assert_same_function(layer, packed(layer, features), features)
+    assert len(taken) == 2 * expected
+
+
 @pytest.mark.parametrize("shape", [(5, 24), (3, 7, 24), (2, 3, 4, 24)])
 def test_a_linear_layer(shape):
     layer, features = nn.Linear(24, 40), torch.randn(shape)
@@ -60,13 +97,13 @@ def test_a_linear_layer(shape):
 
 
 def test_weights_are_laid_out_once_for_each_new_batch_size(monkeypatch):
-    sizes, lay_out = [], packing._ONEDNN._reorder_convolution_weight
+    sizes, lay_out = [], onednn._ONEDNN._reorder_convolution_weight
 
     def noted(*arguments):
         sizes.append(arguments[-1][0])
         return lay_out(*arguments)
 
-    monkeypatch.setattr(packing._ONEDNN, "_reorder_convolution_weight", noted)
+    monkeypatch.setattr(onednn._ONEDNN, "_reorder_convolution_weight", noted)
     layer = packed(nn.Conv2d(8, 8, 3), torch.randn(1, 8, 9, 9))
     for count in (32, 32, 32, 5, 5):
         layer(torch.randn(count, 8, 9, 9))

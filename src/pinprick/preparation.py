@@ -19,6 +19,7 @@ from pinprick.search import surviving
 # Pixels in a batch: what keeps a CPU's activations in its cache, and what fills a GPU.
 _BATCH_PIXELS = {"cpu": 32 * 32 * 32, "cuda": 64 * 224 * 224}
 _FEWEST_IMAGES, _MOST_IMAGES = 4, 1024
+_LARGEST_BLOCK = 31 * 2**20  # Just under the highest mmap threshold to which glibc's malloc adapts: see mallopt(3).
 
 
 @dataclass
@@ -41,6 +42,8 @@ def overhead(engine: Engine, steps: int) -> float:
 
 def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine:
     """Probe the model on the first images that it accepts."""
+    # Once it has freed a block, malloc keeps twice as much for reuse. A step's memory is then not paged in anew.
+    torch.empty(_LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
     first_error: Exception | None = None
     for start in range(min(len(images), diagnostics.PROBE_IMAGES)):
         sample = images[start : start + (1 if start else min(batch_size or _FEWEST_IMAGES, _FEWEST_IMAGES))]

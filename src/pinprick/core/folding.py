@@ -3,13 +3,17 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from pinprick.core import packing
+from pinprick.core import onednn, packing
+
+_Call = tuple[nn.Module, Tensor, Tensor]  # A layer, its input and its output.
 
 
 class _InFloat32(nn.Module):
@@ -29,49 +33,68 @@ def private_copy(model: nn.Module, sample: Tensor, dtype: torch.dtype) -> nn.Mod
 
     A fold is wrong if a convolution's output has a second use, so the caller compares the copy with the original.
     """
-    network = copy.deepcopy(model).requires_grad_(False)
+    # The copy starts on the model's own memory. Its weights are replaced below, and never written to.
+    shared = {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if type(weight) is nn.Parameter}
+    network = copy.deepcopy(model, shared).requires_grad_(False)
     calls = _layer_calls(network, sample)
-    uses = Counter(layer for layer, _, _ in calls)
-    producers = {id(output): layer for layer, _, output in calls if type(layer) is nn.Conv2d and uses[layer] == 1}
-    replacements: dict[nn.Module, nn.Module] = {}
-    for norm, given, _ in calls:
-        conv = producers.get(id(given))
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d) and uses[norm] == 1:
-            replacements |= _fold(conv, norm)
+    _activate_in_place(network)
+    norms = _foldable(calls)
+    # timm's BatchNormAct2d holds its activation as a child.
+    replacements: dict[nn.Module, nn.Module] = {norm: nn.Sequential(*norm.children()) for norm in norms.values()}
 
-    heavy = [layer for layer, _, _ in calls if not isinstance(layer, nn.BatchNorm2d)]
+    heavy = [(layer, given, output) for layer, given, output in calls if isinstance(layer, nn.Conv2d | nn.Linear)]
     if dtype != torch.float32 and heavy:
-        replacements[heavy[-1]] = _InFloat32(heavy[-1])
-        for layer in set(heavy) - {heavy[-1]}:
-            layer.to(dtype)
+        replacements[heavy[-1][0]] = _InFloat32(heavy[-1][0])
+    for layer, call in {layer: call for layer, *call in heavy}.items():
+        precision, weights = torch.float32 if layer is heavy[-1][0] else dtype, _weights(layer, norms.get(layer))
+        if onednn.supported(sample.device, dtype) and packing.suits(layer, *call):
+            packing.pack(layer, weights, precision)
+            continue
+        if layer in norms:
+            layer.weight, layer.bias = weights()
+        for weight in layer.to(precision).parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if child in replacements:
                 setattr(parent, name, replacements[child])
-    for weight in network.parameters():
-        if weight.ndim == 4:
-            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-    network.requires_grad_(False)
-    if packing.supported(sample.device, dtype):
-        for layer, given, output in calls:
-            packing.pack(layer, given, output)
-    return network
+    return network.requires_grad_(False)
 
 
-def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> dict[nn.Module, nn.Module]:
-    if norm.running_mean is None or norm.running_var is None:
-        return {}
-    conv.weight, conv.bias = fuse_conv_bn_weights(
-        conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-    )
-    # timm's BatchNormAct2d holds its activation as a child.
-    return {norm: nn.Sequential(*norm.children())}
+def _foldable(calls: list[_Call]) -> dict[nn.Module, nn.BatchNorm2d]:
+    """The batch norm that follows each convolution, where both are called once."""
+    uses = Counter(layer for layer, _, _ in calls)
+    producers = {id(output): layer for layer, _, output in calls if type(layer) is nn.Conv2d and uses[layer] == 1}
+    return {
+        producers[id(given)]: norm
+        for norm, given, _ in calls
+        if isinstance(norm, nn.BatchNorm2d) and uses[norm] == 1 and id(given) in producers
+        if norm.running_mean is not None
+    }
 
 
-def _layer_calls(network: nn.Module, sample: Tensor) -> list[tuple[nn.Module, Tensor, Tensor]]:
+def _weights(layer: nn.Conv2d | nn.Linear, norm: Any) -> Callable[[], Any]:
+    weight, bias = layer.weight, layer.bias
+    if norm is None:
+        return lambda: (weight, bias)
+    statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    return partial(fuse_conv_bn_weights, weight, bias, *statistics)
+
+
+def _activate_in_place(network: nn.Module) -> None:
+    """Within a plain sequence, nothing else can read what a convolution or a batch norm hands on."""
+    for sequence in [module for module in network.modules() if type(module) is nn.Sequential]:
+        for at, (before, layer) in enumerate(pairwise(list(sequence)), 1):
+            if type(before) in (nn.Conv2d, nn.BatchNorm2d) and type(layer) is nn.ReLU:
+                own = sequence[at] = copy.copy(layer)  # The same ReLU may also stand elsewhere.
+                own.inplace = True
+
+
+def _layer_calls(network: nn.Module, sample: Tensor) -> list[_Call]:
     """Each call of a convolution, a linear layer or a batch norm, in order, with its input and its output."""
-    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    calls: list[_Call] = []
     note: Callable[..., None] = lambda layer, inputs, output: calls.append((layer, inputs[0], output))  # noqa: E731
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d)]
     handles = [layer.register_forward_hook(note) for layer in layers]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pinprick.core import packing
+from pinprick.core import onednn
 from pinprick.core.classifier import Classifier, Model, model_failures
 from pinprick.core.folding import private_copy
 from pinprick.core.outputs import operator_name
@@ -98,7 +98,7 @@ def _by_the_clock(classifier: Classifier, sample: Tensor) -> tuple[str, Classifi
     best, quickest_time = (PLAIN, classifier), _seconds(classifier, sample)
     for form, share in _WORTH_SWITCHING.items():
         # Emulated bf16 is so slow that its trial alone would outlast a short job.
-        if form == "fused" or packing.supported(sample.device, PRECISIONS[form]):
+        if form == "fused" or onednn.supported(sample.device, PRECISIONS[form]):
             search = _faithful(classifier, form, sample, truth)
             if search and (seconds := _seconds(search, sample)) < share * quickest_time:
                 best, quickest_time = (form, search), seconds
