@@ -39,10 +39,12 @@ class _Converted:
     dtype: torch.dtype
 
     def __call__(self, images: Tensor) -> object:
-        reduced = self.dtype != torch.float32
+        images = images.contiguous(memory_format=torch.channels_last)
+        if self.dtype == torch.float32:
+            return self.model(images)
         # Autocast's cache of weights must not outlive a CUDA graph's capture.
-        with torch.autocast(images.device.type, self.dtype if reduced else None, reduced, cache_enabled=False):
-            return self.model(images.contiguous(memory_format=torch.channels_last))
+        with torch.autocast(images.device.type, self.dtype, cache_enabled=False):
+            return self.model(images)
 
 
 def in_form(classifier: Classifier, form: str, sample: Tensor) -> Classifier:

@@ -39,8 +39,8 @@ def repeat(
     """
 
     def done(part: Problem, its_state: State) -> Tensor:
-        met = part.found if part.limits.budget is not None else part.each(False)
-        return met if finished is None else met | finished(part, its_state)
+        said = part.each(False) if finished is None else finished(part, its_state)
+        return said if part.limits.budget is None else said | part.found
 
     state = state.map(torch.clone)
     left = problem.each(0) + steps

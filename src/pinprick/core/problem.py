@@ -113,14 +113,14 @@ class Problem(Rows):
 
     def logits(self, delta: Tensor) -> Tensor:
         """One forward pass. An (N, M, C, H, W) delta holds M candidates per image and gives (N, M, K)."""
-        candidates = delta if delta.ndim == 5 else delta[:, None]
-        flat = self.classifier.logits((self.images[:, None] + candidates).flatten(0, 1), self.engine.batch_size)
-        goal = self.goal
-        if goal.confidence is not None:
-            goal = goal.map(lambda each: each[:, None].expand(candidates.shape[:2]).flatten())
-        logits = goal.handicapped(flat).reshape(*candidates.shape[:2], -1)
-        self._count_forward(logits, candidates.shape[1])
-        return logits if delta.ndim == 5 else logits[:, 0]
+        several, goal = delta.ndim == 5, self.goal
+        images = (self.images[:, None] + delta).flatten(0, 1) if several else self.images + delta
+        if several and goal.confidence is not None:
+            goal = goal.map(lambda each: each[:, None].expand(delta.shape[:2]).flatten())
+        logits = goal.handicapped(self.classifier.logits(images, self.engine.batch_size))
+        logits = logits.unflatten(0, delta.shape[:2]) if several else logits
+        self._count_forward(logits, delta.shape[1] if several else 1)
+        return logits
 
     def linearise(self, delta: Tensor) -> tuple[Tensor, Pullback]:
         """One forward pass, and a function that takes backward passes from it. For use inside a step."""
@@ -132,15 +132,15 @@ class Problem(Rows):
         self._count_forward(logits.detach(), 1)
 
         def pull(weights: Tensor, *, last: bool = True) -> Tensor:
-            size = weights.abs().amax(1, keepdim=True).nan_to_num(0, 0, 0)
-            seed = (weights / size * _SEED_SIZE).nan_to_num(0, 0, 0)
+            size = weights.abs().amax(1, keepdim=True).nan_to_num(0, 0, 0) / _SEED_SIZE
+            seed = (weights / size).nan_to_num(0, 0, 0)
             with model_failures():
                 (gradient,) = torch.autograd.grad(logits, images, seed, retain_graph=not last)
             usable = gradient.contiguous().nan_to_num(0, 0, 0)
             self.ledger.backwards = self.ledger.backwards + 1
             self.ledger.blind = self.ledger.blind + ((usable.abs().sum((1, 2, 3)) == 0) & (size[:, 0] > 0))
             self.ledger.broken = self.ledger.broken | ~_finite(gradient.sum((1, 2, 3)))
-            return usable * per_image(size / _SEED_SIZE)
+            return usable * per_image(size)
 
         return logits.detach(), pull
 
@@ -170,6 +170,8 @@ class Problem(Rows):
     def offer(self, delta: Tensor, margin: Tensor, cost: Tensor | None = None) -> Tensor:
         """As `record`, for a step that needs the margin itself."""
         fooled, budget = margin < -self.safety, self.limits.budget
+        if fooled.is_cpu and not fooled.any():  # Looking costs nothing here.
+            return fooled
         valid = fooled if budget is None else fooled & (self.structure.size(delta) <= budget)
         self.ledger.offer(delta, self.structure.size(delta).float() if cost is None else cost, margin, valid)
         return fooled

@@ -26,7 +26,7 @@ _POINTS = (1, -1, 2, -2, 0)  # The polynomials are evaluated at these, and at in
 
 _TILES_AT_ONCE = 400  # About so many stay in the cache while they are transformed.
 _FEWEST_CHANNELS = 32  # With fewer, the transforms cost what the products save.
-_FEWEST_MULTIPLICATIONS = 8e6  # Three calls cost more than one.
+_FEWEST_MULTIPLICATIONS = 1e7  # Three calls cost more than one.
 _CHANNELS_PER_TILE = 16  # The weights grow fourfold: with fewer tiles, reading them takes the time.
 
 

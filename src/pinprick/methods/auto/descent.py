@@ -125,7 +125,9 @@ def _take_stock(problem: Problem, state: Descent, delta: Tensor, logits: Tensor,
     state.nearest = torch.where(fooled, math.inf, torch.minimum(state.nearest, shortfall))
 
     overshoot = (shortfall / (shortfall - state.gap)).nan_to_num(0).clamp(0, 0.5)
-    rise = torch.where(problem.found, 1 + fall / 4, _GROWTH)
+    haste = state.recipe.haste
+    growth = _GROWTH + haste * (shortfall / state.gap).nan_to_num(0).clamp(0, 1) if haste else _GROWTH
+    rise = torch.where(problem.found, 1 + fall / 4, growth)
     count = state.count * torch.where(fooled, 1 - torch.maximum(fall, overshoot), rise)
     ceiling = problem.ledger.cost if cost is size else (problem.ledger.cost * (size / cost).nan_to_num(1)).ceil()
     state.count = _allowed(problem, torch.minimum(count, ceiling - 1))

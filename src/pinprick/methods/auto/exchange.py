@@ -80,7 +80,7 @@ def _step(problem: Problem, state: _State) -> None:
     kept = members & ~gone
     move, new_worth, doubt = state.prospects.best(kept)
     comes = (size <= room) & (new_worth > -math.inf)
-    signs = state.prospects.signs(move) * per_image(comes)
+    signs = move.signs(comes)
     delta = torch.where(signs > 0, problem.high, torch.where(signs < 0, problem.low, state.delta * kept))
 
     margin = problem.margin(problem.logits(delta))

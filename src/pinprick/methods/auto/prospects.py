@@ -6,6 +6,7 @@ corrects the estimates around it, which leads the search to pixels that no gradi
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,18 @@ from pinprick.core.structure import Structure
 MOST_CHANNELS = 4  # A pixel has 2^C corners.
 _UNLIKENESS = 0.4  # What one channel of the other sign leaves of a resemblance, and of a promise.
 _PRIOR_WEIGHT = 0.5  # In measurements.
+
+
+class Move(NamedTuple):
+    place: Tensor  # (N, 1), among all corners of all positions.
+    corner: Tensor  # (N, C)
+    rows: Tensor  # How far from the move each row (N, H) and each column (N, W) lies.
+    columns: Tensor
+
+    def signs(self, made: Tensor) -> Tensor:
+        """The move as an image of zeros and signs, where it is made."""
+        corner = self.corner * made[:, None]
+        return corner[:, :, None, None] * (self.rows == 0)[:, None, :, None] * (self.columns == 0)[:, None, None]
 
 
 @dataclass
@@ -43,38 +56,33 @@ class Prospects(Rows):
             corners.repeat(len(value), 1, 1), prior, torch.zeros_like(prior), torch.full_like(prior, _PRIOR_WEIGHT)
         )
 
-    def best(self, taken: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The best move at a unit that is not taken: its place (N, 1), its worth, and its relative variance."""
+    def best(self, taken: Tensor) -> tuple[Move, Tensor, Tensor]:
+        """The best move at a unit that is not taken, its worth, and its relative variance."""
         estimate = self.prior.addcdiv(self.correction, self.weight).unflatten(1, (-1, taken.shape[1]))
-        worth, move = estimate.masked_fill_(taken[:, None], -math.inf).flatten(1).max(1, keepdim=True)
-        return move, worth[:, 0], _PRIOR_WEIGHT / at(self.weight, move)
+        worth, place = estimate.masked_fill_(taken[:, None], -math.inf).flatten(1).max(1, keepdim=True)
+        return self._move(place), worth[:, 0], _PRIOR_WEIGHT / at(self.weight, place)
 
-    def signs(self, move: Tensor) -> Tensor:
-        """The move as an image of zeros and signs."""
-        corner, rows, columns = self._parts(move)
-        return corner[:, :, None, None] * (rows == 0)[:, None, :, None] * (columns == 0)[:, None, None]
-
-    def learn(self, move: Tensor, worth: Tensor, measured: Tensor, penalty: Tensor, reach: float) -> None:
+    def learn(self, move: Move, worth: Tensor, measured: Tensor, penalty: Tensor, reach: float) -> None:
         """Take in a move's worth, where it was `measured`. The move itself is lowered, so that others get a turn."""
-        corner, rows, columns = self._parts(move)
+        place, corner, rows, columns = move
         opposed = (self.corners - corner[:, None]).square().sum(2) / 4
         alike = opposed.mul(math.log(_UNLIKENESS)).exp() * measured[:, None]
         down, across = ((offsets / reach).square().mul(-0.5).clamp(min=-20).exp() for offsets in (rows, columns))
         nearness = (alike[:, :, None] * down[:, None])[..., None] * across[:, None, None]
-        error = torch.where(measured, worth - at(self.prior, move), 0)
+        error = torch.where(measured, worth - at(self.prior, place), 0)
         self.weight = self.weight + nearness
-        lowering = -(penalty * measured * at(self.weight, move))[:, None]
+        lowering = -(penalty * measured * at(self.weight, place))[:, None]
         correction = self.correction.addcmul(nearness, per_image(error))
-        self.correction = correction.flatten(1).scatter_add_(1, move, lowering).view_as(correction)
+        self.correction = correction.flatten(1).scatter_add_(1, place, lowering).view_as(correction)
 
-    def _parts(self, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The move's corner (N, C), and how far from it each row (N, H) and each column (N, W) lies."""
+    def _move(self, place: Tensor) -> Move:
         height, width = self.prior.shape[2:]
-        which = (move // (height * width))[:, :, None].expand(-1, 1, self.corners.shape[2])
-        return (
+        which = (place // (height * width))[:, :, None].expand(-1, 1, self.corners.shape[2])
+        return Move(
+            place,
             self.corners.gather(1, which)[:, 0],
-            torch.arange(height, device=move.device) - move // width % height,
-            torch.arange(width, device=move.device) - move % width,
+            torch.arange(height, device=place.device) - place // width % height,
+            torch.arange(width, device=place.device) - place % width,
         )
 
 

@@ -1,5 +1,6 @@
 """The constants of `auto`. They serve every model; benchmarks/auto_ablation.py switches them off in turn."""
 
+import math
 from dataclasses import dataclass, replace
 
 
@@ -16,6 +17,7 @@ class Recipe:
     value_rate: float = 0.15  # How far an idle value moves in one step; an applied one moves three times as far.
     noise: float = 0.07
     shrink: float = 0.4  # The share by which k falls after a success.
+    haste: float = 0.0  # How much faster k grows, before the first success, while the goal is still far.
 
     # These three answer to how far from linear the model is, so they are scaled by `max_change`.
     surprise: float = 0.5
@@ -26,6 +28,14 @@ class Recipe:
     reach: float = 1.2  # In pixels: how far from a measured move its lesson carries.
 
     def suited_to(self, pixels: int, max_change: float) -> "Recipe":
-        """Among more pixels, more score well by chance: scores need a longer memory, and more of them a trial."""
+        """Among more pixels, more score well by chance.
+
+        Scores then need a longer memory and more of them a trial, and the linear estimate of k falls further short.
+        """
         crowd = min(max(pixels / 32**2, 1), 64) ** max_change
-        return replace(self, score_rate=self.score_rate / crowd**0.25, exchange_share=self.exchange_share * crowd**0.07)
+        return replace(
+            self,
+            score_rate=self.score_rate / crowd**0.25,
+            exchange_share=self.exchange_share * crowd**0.07,
+            haste=self.haste + math.log(crowd) / 4,
+        )
