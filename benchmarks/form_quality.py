@@ -1,4 +1,4 @@
-"""What a quicker form of the model costs: each form's verdicts and mean size against the plain model's, image by image."""
+"""What a quicker form costs: its verdicts and mean size against the plain model's, image by image."""
 
 from functools import partial
 

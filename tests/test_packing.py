@@ -78,6 +78,7 @@ def test_winograd_against_float64_for_any_batch_size_and_padding(count, channels
         (nn.Conv2d(16, 16, 3), (32, 16, 32, 32), False),
         (nn.Conv2d(64, 64, 3), (256, 64, 3, 3), False),
         (nn.Conv2d(512, 512, 3, padding=1), (1, 512, 7, 7), False),
+        (nn.Conv2d(640, 32, 3, padding=1), (16, 640, 8, 8), False),
     ],
 )
 def test_winograd_is_taken_where_it_applies_and_pays(monkeypatch, layer, shape, expected):

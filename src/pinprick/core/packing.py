@@ -1,7 +1,7 @@
 """Frozen layers for a CPU, which run on kernels that are prepared once for each shape of input."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from pinprick.core.onednn import Geometry, Kernel
 _FEWEST_MULTIPLICATIONS = 200_000  # Per image. Below it, a call from Python costs more than it saves.
 
 Weights = Callable[[], tuple[Tensor, Tensor | None]]  # Asked for anew with each shape, so that no third copy is kept.
-_Plan = Callable[[torch.Size], Kernel]
 
 
 def suits(layer: nn.Conv2d | nn.Linear, given: Tensor, output: Tensor) -> bool:
@@ -27,24 +26,7 @@ def suits(layer: nn.Conv2d | nn.Linear, given: Tensor, output: Tensor) -> bool:
 
 def pack(layer: nn.Conv2d | nn.Linear, weights: Weights, dtype: torch.dtype) -> None:
     """Make the layer compute with these weights and this bias, in place of its own."""
-
-    def plan(shape: torch.Size, *, backward: bool) -> Kernel:
-        weight, bias = (None if each is None else each.detach().to(dtype) for each in weights())
-        assert weight is not None
-        if isinstance(layer, nn.Linear):
-            return onednn.product(weight.T, None, shape) if backward else onednn.product(weight, bias, shape)
-        assert isinstance(layer.padding, tuple)
-        geometry = Geometry(layer.padding, layer.stride, layer.dilation, layer.groups)
-        way = winograd if winograd.pays(weight, geometry, shape) else onednn
-        kernel: Kernel = (
-            way.convolution_gradient(weight, geometry, shape)
-            if backward
-            else way.convolution(weight, bias, geometry, shape)
-        )
-        return kernel
-
-    ahead = lru_cache(maxsize=1)(lambda shape: plan(shape, backward=False))
-    back = lru_cache(maxsize=1)(lambda shape: plan(shape, backward=True))
+    ahead, back = (_Latest(partial(_kernel, layer, weights, dtype, backward)) for backward in (False, True))
 
     def forward(features: Tensor) -> Any:
         features = features.to(dtype)
@@ -53,11 +35,36 @@ def pack(layer: nn.Conv2d | nn.Linear, weights: Weights, dtype: torch.dtype) -> 
     vars(layer)["forward"] = forward  # The layer stays in its place, for parents that read its attributes.
 
 
+def _kernel(layer: Any, weights: Weights, dtype: torch.dtype, backward: bool, given: torch.Size) -> Kernel:
+    weight, bias = weights()
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if isinstance(layer, nn.Linear):
+        return onednn.product(weight.T, None, given) if backward else onednn.product(weight, bias, given)
+    geometry = Geometry(layer.padding, layer.stride, layer.dilation, layer.groups)
+    quicker = winograd.pays(weight, geometry, given)
+    if backward:
+        return (winograd.convolution_gradient if quicker else onednn.convolution_gradient)(weight, geometry, given)
+    return (winograd.convolution if quicker else onednn.convolution)(weight, bias, geometry, given)
+
+
+class _Latest:
+    """The kernel for the latest shape. Unlike in a cache, the one before it goes first, and leaves its memory free."""
+
+    def __init__(self, prepare: Callable[[torch.Size], Kernel]) -> None:
+        self.prepare, self.kept = prepare, dict[torch.Size, Kernel]()
+
+    def __call__(self, given: torch.Size) -> Kernel:
+        if given not in self.kept:
+            self.kept.clear()
+            self.kept[given] = self.prepare(given)
+        return self.kept[given]
+
+
 class _Frozen(torch.autograd.Function):
     """The input gradient of a linear map needs nothing from the forward pass but its shape."""
 
     @staticmethod
-    def forward(context: Any, features: Tensor, ahead: _Plan, back: _Plan) -> Tensor:
+    def forward(context: Any, features: Tensor, ahead: _Latest, back: _Latest) -> Tensor:
         context.back, context.shape = back, features.shape
         return ahead(features.shape)(features.detach()).detach()  # Autograd forbids an in-place activation on a view.
 

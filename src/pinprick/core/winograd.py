@@ -24,10 +24,12 @@ _OUT, _IN = 4, 6  # The sides of a tile.
 _PLACES = _IN**2
 _POINTS = (1, -1, 2, -2, 0)  # The polynomials are evaluated at these, and at infinity.
 
-_TILES_AT_ONCE = 400  # About so many stay in the cache while they are transformed.
-_FEWEST_CHANNELS = 32  # With fewer, the transforms cost what the products save.
+_TILES_AT_ONCE = 512  # About so many stay in the cache while they are transformed.
+# With fewer, the transforms cost what the products save. On other processors `embedding_bag` is not known to be quick.
+_FEWEST_CHANNELS = {"AVX2": 32, "AVX512": 64}
 _FEWEST_MULTIPLICATIONS = 1e7  # Three calls cost more than one.
-_CHANNELS_PER_TILE = 16  # The weights grow fourfold: with fewer tiles, reading them takes the time.
+# The weights grow fourfold. With fewer tiles, reading them takes the time; with more channels, they fill the memory.
+_CHANNELS_PER_TILE, _MOST_CHANNELS = 16, 512
 
 
 def _evaluation(terms: int) -> NDArray[Any]:
@@ -47,9 +49,8 @@ def pays(weight: Tensor, geometry: Geometry, given: Sequence[int]) -> bool:
     tiles, channels = given[0] * _tiles(height) * _tiles(width), weight.shape[:2]
     multiplications = given[0] * height * width * weight.numel()
     return (
-        torch.backends.cpu.get_cpu_capability().startswith("AVX")  # Where `embedding_bag` is known to be quick.
-        and min(channels) >= _FEWEST_CHANNELS
-        and max(channels) <= _CHANNELS_PER_TILE * tiles
+        min(channels) >= _FEWEST_CHANNELS.get(torch.backends.cpu.get_cpu_capability(), math.inf)
+        and max(channels) <= min(_CHANNELS_PER_TILE * tiles, _MOST_CHANNELS)
         and multiplications >= max(_FEWEST_MULTIPLICATIONS, 2 * _PLACES * tiles * channels.numel())
     )
 
