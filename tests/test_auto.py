@@ -119,3 +119,14 @@ def test_under_a_faint_limit_it_fools_whatever_a_dense_attack_fools(net):
     clearly_fooled = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0] > 0.1
     assert 0 < clearly_fooled.sum() < 48
     assert pinprick.attack(net, images, labels, max_change=limit, steps=100).success[clearly_fooled].all()
+
+
+def test_on_a_large_image_a_few_steps_make_up_for_a_hopeful_linear_estimate():
+    def saturating(images):  # The gradient promises 40 for each element, which gives 1.
+        rival = (80 * (images - 128 / 255)).tanh().sum((1, 2, 3))
+        return torch.stack([torch.full_like(rival, 600), rival], 1)
+
+    images = torch.full((1, 1, 224, 224), 128, dtype=torch.uint8)
+    result = pinprick.attack(saturating, images, steps=12)
+    assert result.success.all()
+    assert 600 < result.pixels < 1500

@@ -11,6 +11,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, WeightedRandomSampler
 
 import pinprick
+from pinprick import preparation
+from pinprick.methods.auto import rivals
 from pinprick.runs.worker import Worker
 from pinprick.sources.feed import open_feed
 from pinprick.sources.models import in_memory
@@ -95,6 +97,17 @@ def test_images_are_streamed(tmp_path, net, monkeypatch):
     monkeypatch.setattr(Worker, "work", lambda *given: most.append(len(alive)) or work(*given))
     assert len(pinprick.evaluate(net, Photos(), tmp_path, budget=0, batch_size=10).records) == 200
     assert max(most) <= 32
+
+
+@pytest.mark.parametrize(("batch_size", "stored", "at_once"), [(None, 64, 16), (10, 10, 10)])
+def test_a_stored_batch_spans_passes_unless_a_size_is_given(tmp_path, monkeypatch, batch_size, stored, at_once):
+    model, images, labels = linear_case(70, (3, 6, 6))
+    sizes, step = [], rivals._measure
+    monkeypatch.setitem(preparation._BATCH_PIXELS, "cpu", 16 * 6 * 6)
+    monkeypatch.setattr(rivals, "_measure", lambda problem, state: sizes.append(len(problem)) or step(problem, state))
+    run = pinprick.evaluate(model, (images, labels), tmp_path, steps=10, batch_size=batch_size)
+    assert (run.manifest["batch"], run.manifest["batch_size"], max(sizes)) == (stored, batch_size, at_once)
+    assert [record.index for record in run.records] == list(range(70))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def overhead(engine: Engine, steps: int) -> float:
 def start_engine(model: Model, images: Tensor, batch_size: int | None) -> Engine:
     """Probe the model on the first images that it accepts."""
     # Once it has freed a block, malloc keeps twice as much for reuse. A step's memory is then not paged in anew.
-    torch.empty(_LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
+    bytes(_LARGEST_BLOCK)
     first_error: Exception | None = None
     for start in range(min(len(images), diagnostics.PROBE_IMAGES)):
         sample = images[start : start + (1 if start else min(batch_size or _FEWEST_IMAGES, _FEWEST_IMAGES))]

@@ -23,7 +23,7 @@ _SCORES_TOLERANCE = 0.03  # Of their spread: more than another device or half pr
 _DIFFERENCES_NAMED = 6
 
 
-def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int) -> dict[str, Any]:
+def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int, batch_size: int | None) -> dict[str, Any]:
     return {
         "format_version": FORMAT,
         "complete": False,
@@ -40,6 +40,7 @@ def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int) -> dict
         },
         "settings": plan.described(),
         "batch": batch,
+        "batch_size": batch_size,
         "device": model.device.type,
         "form": None,
         "loop": None,

@@ -26,6 +26,7 @@ from pinprick.sources.feed import Feed
 from pinprick.sources.models import LoadedModel
 
 _CONTINUES = "Finished batches are kept, and the same command continues the run."
+_POOL, _LEAST_TO_POOL = 4, 16
 
 
 def place_in_team() -> tuple[int, int]:
@@ -50,9 +51,8 @@ def carry_out(
     store, worker = Store(Path(out).expanduser()), Worker(plan, model, feed.classes.count, batch_size, form)
     if not store.begun:
         check_accuracy(feed, model, allow_chance)
-    fitting = batch_size or batch_size_for(model.device, torch.Size(feed.shape))
-    manifest = new_manifest(plan, model, feed, min(int(fitting), math.ceil(len(feed) / place_in_team()[1])))
-    store.open(manifest, plan.mask_picture)
+    stored = min(int(batch_size or _usual_batch(plan, model, feed)), math.ceil(len(feed) / place_in_team()[1]))
+    store.open(new_manifest(plan, model, feed, stored, worker.attacker.batch_size), plan.mask_picture)
     trust.remember(model.spec)
     try:
         store.publish()
@@ -74,6 +74,12 @@ def carry_out(
         error.add_note(f"({_CONTINUES})")
         raise
     return run
+
+
+def _usual_batch(plan: Plan, model: LoadedModel, feed: Feed) -> int:
+    """More images than a pass holds, so that the hard ones share their passes. Small passes gain too little."""
+    fitting = batch_size_for(model.device, torch.Size(feed.shape))
+    return fitting if plan.exhaustive or fitting < _LEAST_TO_POOL else _POOL * fitting
 
 
 def _finish(store: Store, worker: Worker, feed: Feed) -> None:
