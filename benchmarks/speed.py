@@ -13,7 +13,7 @@ from common import print_row
 import pinprick
 
 LADDER = (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448, 640, 1000)
-STEPPERS = {"atos": None, "auto": None, "sigma-zero": None, "atos region": "region"}
+STEPPERS = {"atos": None, "atos region": "region", "auto": None, "sigma-zero": None}
 ROWS = ("auto", "ead", "jsma", "sparsefool", "step")
 
 

@@ -46,6 +46,12 @@ def test_the_copy_leaves_the_model_as_it_was(dtype):
     assert not relu.inplace
 
 
+def test_a_model_with_an_integer_parameter_can_be_copied(net, batch):
+    model = nn.Sequential(net)
+    model.count = nn.Parameter(torch.tensor(1), requires_grad=False)
+    assert pinprick.attack(model, *batch, form="fused", steps=20).success.all()
+
+
 class SharedActivation(nn.Module):
     def __init__(self):
         super().__init__()

@@ -89,6 +89,14 @@ def test_winograd_is_taken_where_it_applies_and_pays(monkeypatch, layer, shape, 
     assert len(taken) == 2 * expected
 
 
+def test_a_models_own_autocast_does_not_round_the_weights():
+    layer, features = nn.Conv2d(64, 64, 3), torch.randn(1, 64, 32, 32)
+    other = packed(layer, features)
+    with torch.autocast("cpu"):
+        output = other(features)
+    torch.testing.assert_close(output, layer(features), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(5, 24), (3, 7, 24), (2, 3, 4, 24)])
 def test_a_linear_layer(shape):
     layer, features = nn.Linear(24, 40), torch.randn(shape)

@@ -34,7 +34,7 @@ def private_copy(model: nn.Module, sample: Tensor, dtype: torch.dtype) -> nn.Mod
     A fold is wrong if a convolution's output has a second use, so the caller compares the copy with the original.
     """
     # The copy starts on the model's own memory. Its weights are replaced below, and never written to.
-    shared = {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if type(weight) is nn.Parameter}
+    shared = {id(each): nn.Parameter(each.data, False) for each in model.parameters() if type(each) is nn.Parameter}
     network = copy.deepcopy(model, shared).requires_grad_(False)
     calls = _layer_calls(network, sample)
     _activate_in_place(network)

@@ -56,7 +56,8 @@ class _Latest:
     def __call__(self, given: torch.Size) -> Kernel:
         if given not in self.kept:
             self.kept.clear()
-            self.kept[given] = self.prepare(given)
+            with torch.autocast("cpu", enabled=False):  # The model may have its own.
+                self.kept[given] = self.prepare(given)
         return self.kept[given]
 
 
