@@ -19,7 +19,8 @@ lint: install
 speed: install .peers
 	$(if $(and $(REFERENCE),$(CIFAR),$(PHOTOS)),,$(error Give REFERENCE, CIFAR and PHOTOS, as docs/speed.md says))
 	for name in cnn resnet20; do \
-		$(BIN)/python benchmarks/speed.py --model "$(REFERENCE):$$name" --data "$(CIFAR)" || exit; done
+		$(BIN)/python benchmarks/speed.py --model "$(REFERENCE):$$name" --data "$(CIFAR)" || exit; \
+		$(BIN)/python benchmarks/form_quality.py --model "$(REFERENCE):$$name" --data "$(CIFAR)" || exit; done
 	for name in resnet18.a1_in1k vit_tiny_patch16_224.augreg_in21k_ft_in1k; do \
 		$(BIN)/python benchmarks/speed.py --model timm:$$name --data "$(PHOTOS)" --count 8 --rows auto step || exit; done
 

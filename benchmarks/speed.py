@@ -39,10 +39,10 @@ def race(name, ours, theirs, attacker, repeats):
 
 def auto_row(model, images, labels, attacker, repeats):
     theirs = partial(peers.adv_lib_sigma_zero, model, images, labels)
-    earlier, used = [theirs()], attacker()
+    earlier = [theirs()]
     goal = common.figures(earlier[0])["elements"]
     for steps in LADDER:
-        result = used.attack(images, labels, structure="element", steps=steps)
+        result = attacker().attack(images, labels, structure="element", steps=steps)  # New, as in the race.
         if result.success.all() and common.figures(result)["elements"] <= goal:
             break
     race(

@@ -118,6 +118,18 @@ def test_a_short_job_takes_its_form_by_count_and_not_by_the_clock(monkeypatch, p
     assert forms.quickest(Classifier.of(model, images)[0], images, passes)[0] == form
 
 
+def test_a_short_first_call_does_not_hold_an_attacker_to_the_plain_form(net, batch, monkeypatch):
+    monkeypatch.setattr(forms, "_WORTH_COPYING", 0)
+    attacker = pinprick.Attacker(net)
+    assert [attacker.attack(*batch, steps=steps).form for steps in (10, 40, 10)] == ["plain", "fused", "fused"]
+
+
+def test_a_stored_run_keeps_its_first_form(tmp_path, net, batch, monkeypatch):
+    monkeypatch.setattr(forms, "_WORTH_COPYING", 0)
+    run = pinprick.evaluate(net, batch, tmp_path, method=[pinprick.Auto(steps=10), pinprick.SigmaZero(steps=40)])
+    assert {record.form for record in run.records} == {run.manifest["form"]} == {"plain"}
+
+
 def test_a_form_that_flatters_the_search_is_overruled(net, batch, monkeypatch):
     images, labels = batch[0][batch[1] == 0], batch[1][batch[1] == 0]
     flattering, _ = Classifier.of(lambda x: net(x) - torch.tensor([1.0, 0, 0, 0]), images)

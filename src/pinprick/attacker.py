@@ -13,7 +13,7 @@ from pinprick.assembly import assemble, no_images
 from pinprick.core import diagnostics, reasons
 from pinprick.core.classifier import Model, evaluation_mode, home_of, isolated
 from pinprick.core.engine import Engine
-from pinprick.core.forms import FORMS
+from pinprick.core.forms import FORMS, PLAIN
 from pinprick.core.goal import Goal, named_targets
 from pinprick.core.limits import Limits
 from pinprick.core.method import Method
@@ -69,7 +69,7 @@ def attack(
 class Attacker:
     """Attacks one model many times, and probes it, chooses its form and captures its graphs only once.
 
-    Any form but "plain" searches a copy of the weights: make a new `Attacker` when they change.
+    Any form but "plain" keeps weights derived from the model's: make a new `Attacker` when they change.
     `progress` is called now and then with an estimate of the share of the present call that is done.
     """
 
@@ -88,7 +88,7 @@ class Attacker:
         self.model, self.form, self.progress = model, form, progress
         self.batch_size = arguments.as_count(batch_size, "batch_size", 1)
         self._engines: dict[tuple[object, ...], Engine] = {}
-        self._formed: set[Engine] = set()
+        self._formed_for: dict[Engine, int] = {}  # The passes of the job for which its form was chosen.
 
     def attack(
         self,
@@ -169,9 +169,11 @@ class Attacker:
         if len(queue) == 0:
             return outcome
         steps, device = method.steps or method.usual_steps, engine.own.device
-        if engine not in self._formed:
-            preparation.choose_form(engine, self.form, images[queue[: engine.batch_size]], len(queue) * steps)
-            self._formed.add(engine)
+        passes, earlier = len(queue) * steps, self._formed_for.get(engine)
+        # A short first call, such as a trial, must not hold a long job to the plain form.
+        if earlier is None or (self.form is None and engine.form == PLAIN and passes >= 2 * earlier):
+            preparation.choose_form(engine, self.form, images[queue[: engine.batch_size]], passes)
+            self._formed_for[engine] = passes
         meter = engine.on_steps = _Meter(self.progress, len(queue), steps)
         for rows in queue.split(BATCHES_IN_FLIGHT * engine.batch_size):
             meter.start(len(rows))

@@ -10,6 +10,7 @@ from torch import Tensor
 from pinprick.core import diagnostics, forms
 from pinprick.core.classifier import Classifier, Model
 from pinprick.core.engine import Engine
+from pinprick.core.graphs import Graphs
 from pinprick.core.outputs import Output
 from pinprick.core.tf32 import tf32_drift
 from pinprick.core.verdict import tolerance
@@ -79,6 +80,8 @@ def choose_form(engine: Engine, form: str | None, images: Tensor, passes: int) -
         except (ModelError, MemoryError):
             if form is not None:
                 raise
+    if engine.form != forms.PLAIN:
+        engine.graphs = Graphs()  # Any that were captured hold the plain model.
 
 
 def clean_pass(engine: Engine, images: Tensor) -> CleanPass:

@@ -44,6 +44,7 @@ class Worker:
             )  # fmt: skip
             self._add(part, attack.label, result, batch, range(len(result)))
             if result.forwards.any():
+                self.attacker.form = result.form  # One form for the whole run, as when it is continued.
                 part.search = {"device": self.model.device.type, "form": result.form, "loop": result.loop}
         if plan.exhaustive:
             self._exhaust(part, batch, images, lambda share: progress((stages - 1 + share) / stages))
