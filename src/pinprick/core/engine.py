@@ -17,5 +17,6 @@ class Engine:
     form: str = PLAIN
     differentiable: bool = True
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
+    stand_in: tuple[str, Classifier] | None = None  # A float32 form for methods that bf16 harms, once one has asked.
     graphs: Graphs = field(default_factory=Graphs)
     on_steps: Callable[[int], None] = lambda steps: None  # Told of each stretch: its steps times its images.

@@ -74,20 +74,20 @@ def quickest(classifier: Classifier, sample: Tensor, passes: int) -> tuple[str, 
     sample = sample[: min(max(int(spare / _TRIAL_PASSES), 1), _TRIAL_IMAGES)]
     if classifier.device.type != "cpu":
         # A small eager pass on a GPU times its launches, which a graph removes: there the order of forms is known.
-        return _first_faithful(classifier, ["fp16", "fused"][: int(spare / _CHECK_PASSES)], sample)
+        return first_faithful(classifier, ["fp16", "fused"][: int(spare / _CHECK_PASSES)], sample)
     work = _multiplications(classifier, sample[:1]) * passes
     if work < _WORTH_COPYING:
         return PLAIN, classifier
     if work < _WORTH_TIMING or spare < _TRIAL_PASSES:
-        return _first_faithful(classifier, ["fused"], sample[:1])
+        return first_faithful(classifier, ["fused"], sample[:1])
     key = (_architecture(classifier.model), sample.shape[1:])
     if key in _chosen:
-        return _first_faithful(classifier, [_chosen[key]], sample)
+        return first_faithful(classifier, [_chosen[key]], sample)
     _chosen[key], search = _by_the_clock(classifier, sample)
     return _chosen[key], search
 
 
-def _first_faithful(classifier: Classifier, forms: list[str], sample: Tensor) -> tuple[str, Classifier]:
+def first_faithful(classifier: Classifier, forms: list[str], sample: Tensor) -> tuple[str, Classifier]:
     truth = _trial_pass(classifier, sample)
     for form in forms:
         if search := _faithful(classifier, form, sample, truth):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pinprick.core.classifier import Classifier, model_failures
 from pinprick.core.engine import Engine
-from pinprick.core.forms import EXACT
+from pinprick.core.forms import EXACT, first_faithful
 from pinprick.core.goal import Goal
 from pinprick.core.ledger import Ledger
 from pinprick.core.limits import LEVELS, Limits, changed_image
@@ -97,6 +97,14 @@ class Problem(Rows):
     def movable(self) -> Tensor:
         """Which units of the structure can change at all."""
         return self.structure.changed(self.high - self.low)
+
+    def without_bf16(self) -> "Problem":
+        """The same problem and ledger, searched in float32 if the engine's form is bf16."""
+        engine = self.engine
+        if engine.form != "bf16":
+            return self
+        form, search = engine.stand_in = engine.stand_in or first_faithful(engine.own, ["fused"], self.images[:1])
+        return replace(self, engine=replace(engine, search=search, form=form))
 
     def each(self, value: float | bool) -> Tensor:
         """(N,) copies of a value: a method's state holds even its counters and schedules per image."""

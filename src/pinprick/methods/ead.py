@@ -10,7 +10,6 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from pinprick.core.forms import PLAIN
 from pinprick.core.loop import repeat
 from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import HEADROOM, Problem
@@ -57,10 +56,8 @@ class Ead(Method):
     def run(self, problem: Problem) -> None:
         # With κ in the tolerance, the hinge, the best so far and its confirmation all ask for it.
         goal = replace(problem.goal, tolerance=problem.goal.tolerance + self.confidence / HEADROOM)
-        engine = problem.engine
-        if engine.form == "bf16":  # Its numbers are as coarse as these changes are faint: results come out denser.
-            engine = replace(engine, search=engine.own, form=PLAIN)
-        problem = replace(problem, goal=goal, engine=engine)
+        # The numbers of bf16 are as coarse as these changes are faint: results come out denser.
+        problem = replace(problem, goal=goal).without_bf16()
         steps = 1000 * self.rounds if self.steps is None else self.steps - (self.first_weight is None)
         if steps == 0:
             return

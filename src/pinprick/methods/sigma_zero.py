@@ -42,6 +42,7 @@ class SigmaZero(Method):
     logit_size: float | None = setting(10.0, LOGIT_SIZE_DOC, above=0)
 
     def run(self, problem: Problem) -> None:
+        problem = problem.without_bf16()  # It lives on the decision boundary, which bf16 blurs: results grow.
         zeros = torch.zeros_like(problem.images)
         state = _State(
             zeros, Adam.like(zeros), problem.each(float(self.threshold)), sharpness(problem, self.logit_size)
