@@ -65,6 +65,7 @@ class SparseFool(Method):
     deepfool_steps: int = setting(50, "DeepFool's steps in a round, at most.", least=1)
 
     def run(self, problem: Problem) -> None:
+        problem = problem.without_bf16()  # It steps onto the decision boundary, which bf16 blurs: results grow.
         count = min(self.rivals, problem.clean_logits.shape[1] - 1)
         steps = self.steps or self.rounds * (self.deepfool_steps * count + 1)
         count = min(count, max(steps // _STEPS_PER_RIVAL, 1))
