@@ -118,7 +118,7 @@ def test_a_short_job_takes_its_form_by_count_and_not_by_the_clock(monkeypatch, p
     assert forms.quickest(Classifier.of(model, images)[0], images, passes)[0] == form
 
 
-@pytest.mark.parametrize("method", ["ead", "sigma-zero", "sparsefool"])
+@pytest.mark.parametrize("method", ["auto", "ead", "sigma-zero", "sparsefool"])
 def test_methods_that_bf16_harms_search_in_float32(net, batch, method):
     coarse, fine = (pinprick.attack(net, *batch, method, steps=60, form=form) for form in ("bf16", "fused"))
     assert coarse.success.any()

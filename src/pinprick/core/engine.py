@@ -1,10 +1,12 @@
 """A model made ready for searching. It outlives a batch, so that forms are chosen and graphs captured once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from pinprick.core.classifier import Classifier
-from pinprick.core.forms import PLAIN
+from pinprick.core.forms import PLAIN, first_faithful
 from pinprick.core.graphs import Graphs
 
 
@@ -17,6 +19,16 @@ class Engine:
     form: str = PLAIN
     differentiable: bool = True
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
-    stand_in: tuple[str, Classifier] | None = None  # A float32 form for methods that bf16 harms, once one has asked.
     graphs: Graphs = field(default_factory=Graphs)
     on_steps: Callable[[int], None] = lambda steps: None  # Told of each stretch: its steps times its images.
+    _stand_in: "Engine | None" = None  # Kept, since a graph belongs to the engine for which it was captured.
+
+    def without_bf16(self, sample: Tensor) -> "Engine":
+        """This engine, or its like in float32 if its form is bf16."""
+        if self.form != "bf16":
+            return self
+        if self._stand_in is None:
+            form, search = first_faithful(self.own, ["fused"], sample)
+            self._stand_in = replace(self, form=form, search=search)
+        self._stand_in.batch_size, self._stand_in.on_steps = self.batch_size, self.on_steps
+        return self._stand_in

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pinprick.core.classifier import Classifier, model_failures
 from pinprick.core.engine import Engine
-from pinprick.core.forms import EXACT, first_faithful
+from pinprick.core.forms import EXACT
 from pinprick.core.goal import Goal
 from pinprick.core.ledger import Ledger
 from pinprick.core.limits import LEVELS, Limits, changed_image
@@ -100,11 +100,7 @@ class Problem(Rows):
 
     def without_bf16(self) -> "Problem":
         """The same problem and ledger, searched in float32 if the engine's form is bf16."""
-        engine = self.engine
-        if engine.form != "bf16":
-            return self
-        form, search = engine.stand_in = engine.stand_in or first_faithful(engine.own, ["fused"], self.images[:1])
-        return replace(self, engine=replace(engine, search=search, form=form))
+        return replace(self, engine=self.engine.without_bf16(self.images[:1]))
 
     def each(self, value: float | bool) -> Tensor:
         """(N,) copies of a value: a method's state holds even its counters and schedules per image."""

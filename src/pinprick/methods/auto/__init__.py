@@ -17,6 +17,7 @@ from pinprick.methods.auto.recipe import Recipe
 _MOST_RIVALS = 9
 _START_STEPS = 36  # A descent needs about so many to show its worth, and a third of them if the changes are faint.
 _FEWEST_FOR_EXCHANGES = 25
+_FEWEST_FOR_BF16 = 100  # A shorter search cannot make up for a success that the user's own model refutes.
 # What `steps=None` may add: searching on scores alone is slow, and the polish runs to its end.
 _BLIND_STEPS, _POLISH_STEPS = 2000, 1000
 
@@ -36,6 +37,8 @@ class Auto(Method):
         allowance = steps - problem.overhead
         if allowance < 2:
             return
+        if steps < _FEWEST_FOR_BF16:
+            problem = problem.without_bf16()
         searching = allowance - (self.recipe.polish_share * steps if problem.limits.budget is None else 0)
         if problem.engine.differentiable:
             recipe = self.recipe.suited_to(problem.images.shape[2:].numel(), problem.limits.max_change)
