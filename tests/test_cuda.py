@@ -5,15 +5,20 @@ import torch
 from helpers import assert_true_result
 
 import pinprick
+from pinprick.core import graphs
 from pinprick.methods import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_replays_a_graph_and_its_verdicts_hold_on_the_cpu(net, batch, method):
+def test_every_method_replays_a_graph_and_its_verdicts_hold_on_the_cpu(net, batch, monkeypatch, method):
+    programs, merged = [], graphs.merged
+    monkeypatch.setattr(graphs, "merged", lambda *work: programs.append(merged(*work)) or programs[-1])
     result = pinprick.attack(net.cuda(), *batch, method, steps=300)
-    assert result.loop == "cuda graph" or method == "fwnucl"  # Its first step succeeds here.
+    assert result.loop == "cuda graph"
+    assert programs
+    assert None not in programs
     assert "inconclusive" not in result.status
     assert_true_result(net.cpu(), *batch, result)
 

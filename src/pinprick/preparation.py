@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pinprick.core import diagnostics, forms
-from pinprick.core.classifier import Classifier, Model
+from pinprick.core.classifier import Classifier, Model, same_draws
 from pinprick.core.engine import Engine
 from pinprick.core.graphs import Graphs
 from pinprick.core.outputs import Output
@@ -71,7 +71,7 @@ def choose_form(engine: Engine, form: str | None, images: Tensor, passes: int) -
         return
     sample = images[: engine.batch_size].to(engine.own.device, torch.float32)
     # The trials vary from run to run, and must not move the search's random numbers.
-    with torch.random.fork_rng([sample.device] if sample.is_cuda else [], device_type="cuda"):
+    with same_draws(sample.device):
         try:
             if form is None:
                 engine.form, engine.search = forms.quickest(engine.own, sample, passes)

@@ -55,6 +55,7 @@ def surviving(engine: Engine, rows: Tensor, work: Callable[[Tensor], None]) -> d
 def solve(method: Method, problem: Problem, clean_logits: Tensor) -> tuple[Outcome, list[str]]:
     """Run the method and judge what it found. An image that is no success and has a note is inconclusive."""
     engine = problem.engine
+    engine.graphs.expect(len(problem), engine.batch_size)
     outcome = Outcome.untouched(problem.images, clean_logits)
     can_change = problem.movable.flatten(1).any(1) & (problem.limits.budget != 0)
 

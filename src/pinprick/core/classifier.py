@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -122,21 +122,26 @@ def evaluation_mode(model: Model) -> Iterator[list[nn.Module]]:
                 module.training = True
 
 
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """After this block, the random numbers that it drew are drawn again."""
+    fork: AbstractContextManager[None] = torch.random.fork_rng([device] * (device.type == "cuda"), device_type="cuda")
+    return fork
+
+
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the random state and set autograd's and autocast's modes, all for the block alone."""
-    gpus = [device] if device.type == "cuda" else []
-    cudnn = torch.backends.cudnn
+    gpu, cudnn = device.type == "cuda", torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
     with (
-        torch.random.fork_rng(gpus, device_type="cuda"),
-        torch.cuda.device(device if gpus else -1),
+        same_draws(device),
+        torch.cuda.device(device if gpu else -1),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
     ):
         torch.default_generator.manual_seed(seed)
-        if gpus:
+        if gpu:
             torch.cuda.manual_seed(seed)
         cudnn.deterministic, cudnn.benchmark = True, False
         try:

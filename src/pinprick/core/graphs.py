@@ -1,22 +1,25 @@
 """A step recorded as a CUDA graph, once per shape, and replayed."""
 
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pinprick.core.classifier import same_draws
+from pinprick.core.merging import merged
 from pinprick.core.rows import Rows
 
 Step = Callable[[Any, Any], None]
 
-_FREE_ROWS = 32  # Up to here a GPU takes about as long for any number of images.
-_MOST_PADDING = 3  # A graph serves batches down to a third of its own.
-_MOST_GRAPHS = 16
+_SMALLEST_SHARE = 16  # Below this part of a full batch, a GPU takes about as long for any number of images.
+_MOST_GRAPHS = 48
 
 
 @dataclass
@@ -24,9 +27,7 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     buffers: list[Tensor]  # The graph reads all of these, and writes some.
     written: list[int]
-
-    def __len__(self) -> int:
-        return len(self.buffers[0])
+    work: object  # It owns the other memory that the graph reads.
 
 
 def offered(device: torch.device) -> bool:
@@ -35,8 +36,9 @@ def offered(device: torch.device) -> bool:
 
 class Graphs:
     def __init__(self) -> None:
-        self._recordings: dict[tuple[object, ...], list[_Recording]] = {}
+        self._recordings: dict[tuple[object, ...], _Recording] = {}
         self._stream: torch.cuda.Stream | None = None
+        self._sizes: list[int] = []
         self.refusal: str | None = None  # Why the model runs eagerly, if it does.
         self.replayed = False
 
@@ -44,69 +46,82 @@ class Graphs:
     def description(self) -> str:
         return f"eager: {self.refusal}" if self.refusal else "cuda graph" if self.replayed else "eager"
 
-    def advance(self, step: Step, problem: Rows, state: Rows, steps: int) -> int:
-        """Take up to so many steps, in place. Returns how many: 0 if this model cannot be captured."""
-        if self.refusal is not None:
-            return 0
-        live = problem.tensors() + state.tensors()
-        count = len(live[0])
-        # Bound methods compare their objects by identity, but equal settings take equal steps.
-        key = (getattr(step, "__func__", step), getattr(step, "__self__", None), problem.signature(), state.signature())
-        largest = max(_FREE_ROWS, _MOST_PADDING * count)
-        fitting = [known for known in self._recordings.get(key, []) if count <= len(known) <= largest]
-        if not fitting:
-            return self._record(key, step, problem, state)
+    def expect(self, images: int, batch_size: int) -> None:
+        """Fix the batch sizes for a pool. They shape the random draws, so they must not depend on earlier calls."""
+        grain = 2 ** max(images.bit_length() - 3, 0)
+        self._sizes = [min(math.ceil(images / grain) * grain, batch_size)]
+        while self._sizes[-1] // 2 >= max(batch_size // _SMALLEST_SHARE, 1):
+            self._sizes.append(self._sizes[-1] // 2)
 
-        recording = min(fitting, key=len)
+    def advance(self, step: Step, problem: Rows, state: Rows, rows: Tensor, steps: int, merge: bool) -> bool:
+        """Take so many steps for these rows, in place and with no wait. False if this model cannot be captured."""
+        if self.refusal is not None:
+            return False
+        count = len(rows)
+        size = min((size for size in self._sizes if size >= count), default=count)
         # Spare rows repeat real ones, since stale values could index out of range.
-        rows = torch.arange(len(recording), device=live[0].device) % count
+        padded = rows if size == count else rows.repeat(math.ceil(size / count))[:size]
+        # Bound methods compare their objects by identity, but equal settings take equal steps.
+        owner = getattr(step, "__self__", None)
+        key = (getattr(step, "__func__", step), owner, problem.signature(), state.signature(), size, merge)
+        if key not in self._recordings:
+            self._record(key, step, problem.take(padded), state.take(padded), merge)
+        if (recording := self._recordings.get(key)) is None:
+            return False
+
+        live = problem.tensors() + state.tensors()
         for buffer, tensor in zip(recording.buffers, live, strict=True):
-            buffer.copy_(tensor if len(recording) == count else tensor[rows])
+            torch.index_select(tensor, 0, padded, out=buffer)
         for _ in range(steps):
             recording.graph.replay()
         for at in recording.written:
-            live[at].copy_(recording.buffers[at][:count])
+            live[at].index_copy_(0, rows, recording.buffers[at][:count])
         self.replayed = True
-        return steps
+        return True
 
-    def _record(self, key: tuple[object, ...], step: Step, problem: Rows, state: Rows) -> int:
-        """Take one real step, which loads the kernels and exposes any wait for the host, then capture the next."""
+    def _record(self, key: tuple[object, ...], step: Step, problem: Rows, state: Rows, merge: bool) -> None:
+        """Take a trial step, which loads the kernels and exposes any wait for the host, then capture one."""
+        buffers = problem.tensors() + state.tensors()
+        work: Callable[[], object] = partial(step_in_place, step, problem, state)
         stream = self._stream = self._stream or torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(stream), same_draws(buffers[0].device):
+                start = [buffer.clone() for buffer in buffers]
                 with _synchronisations() as waits:
-                    step_in_place(step, problem, state)
+                    written = step_in_place(step, problem, state)
                 if waits:
                     self.refusal = "the model waits for the host"
-                else:
-                    self._capture(key, step, problem.map(torch.clone), state.map(torch.clone))
+                    return
+                if merge and (program := merged(work, buffers, start)) is not None:
+                    work = program
+                if (graph := self._capture(work)) is not None:
+                    self._recordings[key] = _Recording(graph, buffers, written, work)
         finally:
             torch.cuda.current_stream().wait_stream(stream)
-        return 1
 
-    def _capture(self, key: tuple[object, ...], step: Step, problem: Rows, state: Rows) -> None:
-        if sum(map(len, self._recordings.values())) >= _MOST_GRAPHS:
+    def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph | None:
+        if len(self._recordings) >= _MOST_GRAPHS:
             del self._recordings[next(iter(self._recordings))]
         graph = torch.cuda.CUDAGraph()
         # Replays never overlap and leave their results in the buffers, so all graphs can share one pool.
-        pool = next((known[0].graph.pool() for known in self._recordings.values()), None)
+        pool = next((known.graph.pool() for known in self._recordings.values()), None)
         collecting = gc.isenabled()
         gc.disable()  # Collecting an old graph would break this capture.
         try:
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                written = step_in_place(step, problem, state)
+                work()
             finally:
                 graph.capture_end()
         except (RuntimeError, MemoryError) as error:
             self.refusal = str(error).partition("\n")[0] or "the capture failed"
             _end_capture_mode()
-        else:
-            self._recordings.setdefault(key, []).append(_Recording(graph, problem.tensors() + state.tensors(), written))
+            return None
         finally:
             if collecting:
                 gc.enable()
+        return graph
 
 
 def _end_capture_mode() -> None:

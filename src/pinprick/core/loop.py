@@ -5,7 +5,6 @@ can be captured it never waits for the host: no `.item()`, no boolean indexing, 
 function or a settings object's method, not a closure, so that its graph is found again for the next batch.
 """
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pinprick.core import graphs
+from pinprick.core.forms import PLAIN
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows
 
@@ -28,7 +28,7 @@ def repeat(
     steps: int | Tensor,
     finished: Callable[[Problem, State], Tensor] | None = None,
     *,
-    allowance: float | Tensor = math.inf,
+    allowance: float | Tensor | None = None,
     price: float = 1.0,
 ) -> State:
     """The state after `steps` steps (one number, or one per image).
@@ -42,23 +42,42 @@ def repeat(
         said = part.each(False) if finished is None else finished(part, its_state)
         return said if part.limits.budget is None else said | part.found
 
-    state = state.map(torch.clone)
+    state, engine, device = state.map(torch.clone), problem.engine, problem.images.device
     left = problem.each(0) + steps
-    confirmation = 0 if problem.exact else problem.engine.draws / 3
+    confirmation = 0 if problem.exact else engine.draws / 3
+    # Merging kernels takes as long as many steps, so it is not done for one that is taken singly.
+    merge = engine.form != PLAIN and (isinstance(steps, Tensor) or steps > 1)
     while True:
-        room = torch.minimum(left, (allowance - confirmation - problem.ledger.spent) / price + 1e-3)
-        rows = ((room >= 1) & ~done(problem, state)).nonzero()[: problem.engine.batch_size, 0]
-        if len(rows) == 0:
+        room = left
+        if allowance is not None:
+            room = torch.minimum(left, (allowance - confirmation - problem.ledger.spent) / price + 1e-3)
+        room = room.masked_fill(done(problem, state), 0).cpu()  # The one wait of a stretch.
+        chosen = (room >= 1).nonzero()[: engine.batch_size, 0]
+        if len(chosen) == 0:
             return state
-        most = min(STRETCH, int(room[rows].min()))
-        held = state.take(rows)
-        with problem.only(rows) as part:
-            taken = part.engine.graphs.advance(step, part, held, most) if graphs.offered(rows.device) else 0
-            if not taken:
-                while taken < most and not (taken and rows.is_cpu and done(part, held).any()):
-                    step(part, held)
-                    taken += 1
-            part.confirm()
-        state.put(rows, held)
-        left[rows] -= taken
-        problem.engine.on_steps(taken * len(rows))
+        rows, taken, offers = chosen.to(device), min(STRETCH, int(room[chosen].min())), problem.ledger.pending._version
+        if not (graphs.offered(device) and engine.graphs.advance(step, problem, state, rows, taken, merge)):
+            taken = _advance_eagerly(step, problem, state, rows, taken, done)
+        elif problem.ledger.pending._version != offers:
+            with problem.only(rows) as part:
+                part.confirm_all()
+        left.index_add_(0, rows, torch.full_like(rows, -taken))
+        engine.on_steps(taken * len(rows))
+
+
+def _advance_eagerly(
+    step: Callable[[Problem, State], None],
+    problem: Problem,
+    state: State,
+    rows: Tensor,
+    most: int,
+    done: Callable[[Problem, State], Tensor],
+) -> int:
+    held, taken = state.take(rows), 0
+    with problem.only(rows) as part:
+        while taken < most and not (taken and rows.is_cpu and done(part, held).any()):
+            step(part, held)
+            taken += 1
+        part.confirm()
+    state.put(rows, held)
+    return taken

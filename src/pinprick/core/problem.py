@@ -190,16 +190,22 @@ class Problem(Rows):
 
         With `always`, do so in any form: for a method that records a rounded change with an unrounded one's logits.
         """
-        ledger = self.ledger
-        refuted = torch.zeros_like(ledger.pending)
-        if (always or not self.exact) and len(rows := ledger.pending.nonzero()[:, 0]):
-            goal = self.goal.take(rows)
-            margin, _ = worst_margin(self.engine, goal, changed_image(self.images[rows], ledger.best[rows]))
-            wrong = ~(margin < -HEADROOM * goal.tolerance)
-            error = (margin - ledger.margin[rows]).nan_to_num(0, 0, 0)
-            refuted[rows] = wrong
-            ledger.slack = ledger.slack.index_copy(0, rows, torch.where(wrong, error, ledger.slack[rows] / 2))
-            ledger.forwards = ledger.forwards + ledger.pending * self.engine.draws
+        if self.exact and not always:
+            self.confirm_all()
+        elif len(rows := self.ledger.pending.nonzero()[:, 0]):
+            with self.only(rows) as part:
+                part.confirm_all(always=always)
+
+    def confirm_all(self, *, always: bool = False) -> None:
+        """As `confirm`, but with no wait to learn which images need it: all take the pass."""
+        ledger, pending = self.ledger, self.ledger.pending
+        refuted = torch.zeros_like(pending)
+        if always or not self.exact:
+            margin, _ = worst_margin(self.engine, self.goal, changed_image(self.images, ledger.best))
+            refuted = pending & ~(margin < -HEADROOM * self.goal.tolerance)
+            error = (margin - ledger.margin).nan_to_num(0, 0, 0)
+            ledger.slack = torch.where(refuted, error, ledger.slack / (1 + pending))
+            ledger.forwards = ledger.forwards + self.engine.draws
         ledger.settle(refuted)
 
     @contextmanager

@@ -117,7 +117,8 @@ class Atos(Method):
             for done in range(0, length, stretch):
                 state = repeat(self._step, problem, state, min(stretch, length - done))
                 if checked:
-                    state.fooled = state.fooled | self._check(problem, state)
+                    state = repeat(self._check, problem, state, 1)
+                    state.fooled = state.fooled | problem.found
         return state
 
     def _convex_sigma(self, problem: Problem, constants: Constants) -> float:
@@ -145,16 +146,15 @@ class Atos(Method):
         # Line 10. Idle values shrink geometrically, into denormal numbers on which a CPU is many times slower.
         state.delta = torch.nn.functional.hardshrink(problem.clip(delta), 1e-12)
 
-    def _check(self, problem: Problem, state: _State) -> Tensor:
-        """Record the rounded iterate, at the cost that OSL0 stands for. Returns where a larger λ is not needed."""
+    def _check(self, problem: Problem, state: _State) -> None:
+        """Record the rounded iterate, at the cost that OSL0 stands for."""
         constants, budget, delta = state.constants, problem.limits.budget, problem.rounded(state.delta)
         groups = osl0(delta, _COUNTING_SIGMA, problem.structure, constants.window, constants.stride)
-        fooled, too_large = problem.attempt(delta, groups), problem.each(False)
+        fooled = problem.attempt(delta, groups)
         if budget is not None:
-            too_large = problem.structure.size(delta) > budget
+            # A success that is too large needs no larger λ either.
+            state.fooled = state.fooled | (fooled & (problem.structure.size(delta) > budget))
             problem.attempt(delta * largest(problem.structure.total(delta.square()), problem.each(budget), budget))
-        problem.confirm()
-        return problem.found | (fooled & too_large)
 
 
 @dataclass(frozen=True, kw_only=True)

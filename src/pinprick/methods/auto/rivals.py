@@ -37,12 +37,13 @@ def extreme(problem: Problem, slope: Tensor) -> Tensor:
 
 def try_linear_optimum(problem: Problem, rivals: Rivals, allowance: float) -> None:
     """Try the fewest units that would reach the nearest rival were the model linear. If it is, none do better."""
-    if problem.ledger.spent.max() + (1 + problem.engine.draws) / 3 > allowance:
-        return
+    repeat(_try, problem, rivals, 1, allowance=allowance, price=1 / 3)
+
+
+def _try(problem: Problem, rivals: Rivals) -> None:
     value, budget = extreme(problem, rivals.slope), problem.limits.budget
     count = (rivals.distances[:, 0].floor() + 1).clamp(max=budget or math.inf)
     problem.attempt(value * largest(problem.structure.total(value * rivals.slope), count, budget))
-    problem.confirm()
 
 
 def _measure(problem: Problem, rivals: Rivals) -> None:

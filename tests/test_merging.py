@@ -1,0 +1,161 @@
+"""Merged kernels against torch's own operators: bit for bit on a GPU, and through a C++ compiler without one."""
+
+import math
+import random
+
+import gpu_stand_in
+import pytest
+import torch
+from torch.nn.functional import conv2d, hardshrink
+
+from pinprick.core.merging import kernel, merged, nvrtc
+from pinprick.core.merging.program import Program
+from pinprick.core.merging.tape import Call, Tape
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+AWKWARD = [0.0, -0.0, 0.5, 1.5, -2.5, 1.0, math.inf, -math.inf, math.nan]
+
+FLOATS = {
+    "sums": lambda a, b, c: [a + b, a - b, 0.3 - a, a.add(b, alpha=0.3), a.sub(b, alpha=3), -a, a + 0.1],
+    "products": lambda a, b, c: [a * b, a / b, a * 0.3, a / 255, 3 / a, a * b + c, a**2, a**0.5, a**0.1, 0.9**a, a**b],
+    "threes": lambda a, b, c: [a.addcmul(b, c), a.addcmul(b, c, value=0.3), a.addcdiv(b, c), a.addcdiv(b, c, value=3)],
+    "blends": lambda a, b, c: [a.lerp(b, c), a.lerp(b, 0.1), a.lerp(b, 0.9)],
+    "functions": lambda a, b, c: [a.sqrt(), a.exp(), a.expm1(), a.log(), a.cos(), a.abs(), a.sign()],
+    "roundings": lambda a, b, c: [a.floor(), a.ceil(), a.round(), hardshrink(a, 0.5)],
+    "bounds": lambda a, b, c: [a.clamp(b, c), a.clamp(min=0.5), a.clamp(max=math.inf), a.minimum(b), a.maximum(b)],
+    "repairs": lambda a, b, c: [a.nan_to_num(), a.nan_to_num(1, 2, 3), a.nan_to_num(math.inf)],
+    "layers": lambda a, b, c: [a.relu(), torch.ops.aten.threshold_backward(a, b, 0), a.half(), a.float()],
+    "fills": lambda a, b, c: [torch.zeros_like(a), torch.ones_like(a), torch.full_like(a, -math.inf), a.clone()],
+}
+OTHERS = {
+    "comparisons": lambda a, k, m: [a < 0.5, a <= k, a > k, a >= 1, a == k, a != a, k < 0.5, k == 2],
+    "choices": lambda a, k, m: [torch.where(m, a, 0), torch.where(m, k, a), a.masked_fill(m, -math.inf), a * m],
+    "logic": lambda a, k, m: [~m, m & (k > 0), m | (k > 0), m + m, ~k, k & 3, a.bool(), m.float(), m.long()],
+    "integers": lambda a, k, m: [
+        k + m,
+        k * k,
+        k % 3,
+        k % -3,
+        k // 3,
+        k // -3,
+        k / 3,
+        k.clamp(1, 4),
+        k * 2**40,
+        k * 0.3,
+    ],
+}
+
+
+@pytest.fixture(autouse=True)
+def _compiler(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(nvrtc, "compiled", gpu_stand_in.compiled)
+
+
+def program_for(function, *given):
+    """Tape `function`, run the program on fresh copies, and hold its results and its changes to torch's."""
+    theirs, ours = ([tensor.to(DEVICE, copy=True) for tensor in given] for _ in range(2))
+    expected = function(*theirs)
+    found = [torch.zeros_like(result) for result in expected]
+    with Tape(DEVICE) as tape:
+        for place, result in zip(found, function(*ours), strict=True):
+            place.copy_(result)
+    program = Program(tape)
+    for tensor, start in zip([*ours, *found], [*given, *map(torch.ones_like, found)], strict=True):
+        tensor.copy_(start)
+    program()
+    exact = {"rtol": 0, "atol": 0} if DEVICE.type == "cuda" else {}
+    torch.testing.assert_close(found + ours, expected + theirs, equal_nan=True, **exact)
+    return program
+
+
+def calls(program):
+    return [stage.operator.overloadpacket.__name__ for stage in program.stages if isinstance(stage, Call)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("family", FLOATS)
+def test_a_formula_gives_what_torch_gives(family, dtype):
+    if dtype == torch.float16 and (family in ("sums", "products") and DEVICE.type == "cpu"):
+        pytest.skip("a CPU rounds plain numbers to half precision, which a GPU does not")
+    usual = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
+    awkward = torch.cartesian_prod(*[torch.tensor(AWKWARD)] * 3)
+    values = torch.cat([usual, awkward[awkward.isfinite().all(1)] if family == "blends" else awkward])
+    assert calls(program_for(FLOATS[family], *values.to(dtype).T.contiguous())) == []
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_formats_mix_as_in_torch(family):
+    a, k, m = torch.cartesian_prod(torch.tensor(AWKWARD), torch.arange(-7.0, 8), torch.arange(2.0)).T.contiguous()
+    assert calls(program_for(OTHERS[family], a, k.long(), m.bool())) == []
+
+
+MOVES = [
+    lambda a, b: a + b,
+    lambda a, b: torch.where(a > b, a * 0.5, b),
+    lambda a, b: a.mT - b,
+    lambda a, b: a[:, :1] - b[:1],
+    lambda a, b: a - b.amax((1, 2), keepdim=True),
+    lambda a, b: a.permute(2, 0, 1).contiguous().add_(b),
+    lambda a, b: a.flatten()[1::2].repeat(2).view(4, 4, 4),
+    lambda a, b: a + (b > 0).sum(1, keepdim=True),
+    lambda a, b: a.scatter(1, b.argmax(1, keepdim=True), 3.0),
+    lambda a, b: a.add_(b.clone()),
+    lambda a, b: a.copy_(b.mT.clone()),
+    lambda a, b: (a[1].neg_(), a)[1],
+    lambda a, b: a.scatter_(0, b.argmin(0, keepdim=True), -1.0),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_with_views_and_changes_in_place(seed, monkeypatch):
+    monkeypatch.setattr(kernel, "_WIDE_FROM", 64 + seed % 2)
+
+    def function(*given):
+        choose, values = random.Random(seed).choice, list(given)
+        for _ in range(40):
+            a, b = (choose(values[-6:] + values[:3]) for _ in range(2))
+            values.append(choose(MOVES)(a, b).expand(4, 4, 4).contiguous())
+        return values[-4:]
+
+    assert program_for(function, *torch.randint(-9, 9, (3, 4, 4, 4), generator=torch.manual_seed(seed)).float()).stages
+
+
+def test_older_memory_is_read_before_it_is_overwritten():
+    def function(large, small):
+        turned, corner = large.T + small, large[0] * 2
+        large.copy_(turned)
+        small.copy_(corner)
+        return []
+
+    assert calls(program_for(function, torch.arange(9.0).view(3, 3), torch.arange(3.0))) == []
+
+
+def test_a_residual_layer_is_its_convolution_and_one_kernel():
+    def layer(features, weight, bias):
+        return [(conv2d(features, weight, bias, padding=1) + features).relu_()]
+
+    given = [torch.randint(3, shape).float() for shape in [(2, 4, 5, 5), (4, 4, 3, 3), (4,)]]
+    program = program_for(layer, *given)
+    assert (calls(program), len(program.stages)) == (["convolution"], 2)
+
+
+def test_work_that_the_tape_cannot_see_is_left_as_it_is():
+    buffer = torch.ones(5, device=DEVICE)
+
+    def hidden():
+        with torch._C._DisableTorchDispatch():
+            buffer.mul_(2)
+
+    assert merged(hidden, [buffer], [torch.ones(5)]) is None
+    assert merged(lambda: buffer.add_(torch.rand_like(buffer)), [buffer], [torch.ones(5)]) is not None
+
+
+@pytest.mark.parametrize("family", FLOATS)
+def test_nvrtc_accepts_the_source(family):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    given = torch.ones(3, 8, dtype=torch.float16, device=DEVICE)
+    with Tape(DEVICE) as tape:
+        torch.stack(FLOATS[family](*given))
+    sources = [stage.source for stage in Program(tape).stages if isinstance(stage, kernel.Kernel)]
+    assert b"merged0" in nvrtc.binary(sources, (8, 0))
