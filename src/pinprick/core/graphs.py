@@ -93,10 +93,10 @@ class Graphs:
                 if waits:
                     self.refusal = "the model waits for the host"
                     return
-                if merge and (program := merged(work, buffers, start)) is not None:
-                    work = program
-                if (graph := self._capture(work)) is not None:
-                    self._recordings[key] = _Recording(graph, buffers, written, work)
+                for version in filter(None, [merged(work, buffers, start) if merge else None, work]):
+                    if (graph := self._capture(version)) is not None:
+                        self._recordings[key], self.refusal = _Recording(graph, buffers, written, version), None
+                        return
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
