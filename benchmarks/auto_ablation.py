@@ -9,10 +9,10 @@ import pinprick
 
 WITHOUT = {
     "nothing": {},
-    "the running mean of gains": {"score_rate": 1.0},
+    "probes": {"probes": False},
+    "the memory of gains": {"idle_rate": 1.0, "memory": 0.0},
     "moving values": {"value_rate": 0.0},
-    "surprise": {"surprise": 0.0},
-    "loyalty and the anchor": {"loyalty": (0.0, 0.0), "anchor": 0.0},
+    "the anchor": {"anchor": 0.0},
     "noise": {"noise": 0.0},
     "further starts": {"restart_share": 0.0},
     "exchanges": {"exchange_share": 0.0},

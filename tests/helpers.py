@@ -1,11 +1,13 @@
 """Models, data and independent checks that many tests share."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import nn
 
+import pinprick
 from pinprick.core.classifier import Classifier
 from pinprick.core.engine import Engine
 from pinprick.core.goal import Goal
@@ -26,6 +28,10 @@ def shapes(count, seed=0):
     contrast = 0.04 + 0.08 * torch.rand(count, 1, 1, 1, generator=generator)
     images = 0.3 + 0.3 * torch.rand(count, 3, SIDE, SIDE, generator=generator) + contrast * halves[labels, None]
     return (images * 255).round() / 255, labels
+
+
+def auto_with(**changes):
+    return type("Changed", (pinprick.Auto,), {"recipe": replace(pinprick.Auto.recipe, **changes)})()
 
 
 def build_net():

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from helpers import assert_true_result, linear_case, linear_optimum, shapes
+from helpers import assert_true_result, auto_with, linear_case, linear_optimum, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
 import pinprick
-from pinprick.methods.auto import regions
+from pinprick.methods.auto import descent, regions
 
 
 @pytest.mark.parametrize("structure", ["element", "pixel"])
@@ -130,3 +130,33 @@ def test_on_a_large_image_a_few_steps_make_up_for_a_hopeful_linear_estimate():
     result = pinprick.attack(saturating, images, steps=12)
     assert result.success.all()
     assert 600 < result.pixels < 1500
+
+
+def misleading(images):
+    """Every value's slope is alike at both ends of its change, but a tenth of the values gain far more in between."""
+    generator = torch.Generator().manual_seed(0)
+    slope, step = 0.1 + 0.01 * torch.rand(3, 8, 8, generator=generator), torch.rand(3, 8, 8, generator=generator) < 0.1
+    rival = (slope * images + step * (20 * (images - 0.45)).sigmoid()).sum((1, 2, 3))
+    return torch.stack([torch.full_like(rival, 5), rival], 1)
+
+
+def test_probes_find_the_gains_that_lie_between_the_ends_of_a_change():
+    images = torch.zeros(4, 3, 8, 8)
+    probing, blind = (
+        pinprick.attack(misleading, images, None, auto_with(probes=probes, exchange_share=0), "element", steps=30)
+        for probes in (True, False)
+    )
+    assert probing.elements.tolist() == [5] * 4  # No value gains more than 1.11.
+    assert (blind.elements > 5).all()
+
+
+def test_a_probe_that_fools_the_model_beyond_the_budget_leaves_k_at_the_budget(monkeypatch):
+    def concave(images):  # Many partial changes fool it, and six whole ones do not.
+        rival = (8 * images).tanh().sum((1, 2, 3))
+        return torch.stack([torch.full_like(rival, 6.5), rival], 1)
+
+    counts, step = [], descent._step
+    monkeypatch.setattr(descent, "_step", lambda problem, state: (step(problem, state), counts.append(state.count)))
+    result = pinprick.attack(concave, torch.zeros(1, 1, 8, 8), budget=6, steps=24, form="plain")
+    assert result.status == ["failure"]
+    assert torch.cat(counts[8:]).unique().tolist() == [6]

@@ -1,19 +1,13 @@
 """The exchanges of `auto` find what gradients hide, by the measure of brute force."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-from helpers import assert_true_result, linear_case, shapes
+from helpers import assert_true_result, auto_with, linear_case, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pinprick
 from pinprick.methods.auto import exchange
-
-
-def auto_with(**changes):
-    return type("Changed", (pinprick.Auto,), {"recipe": replace(pinprick.Auto.recipe, **changes)})()
 
 
 def hidden_hill(images):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pinprick.core.graphs import step_in_place
 from pinprick.core.loop import repeat
 from pinprick.core.rows import Rows
-from pinprick.ops.selection import largest
+from pinprick.ops.selection import graded, largest
 
 
 @dataclass
@@ -53,3 +53,13 @@ def test_largest_takes_exactly_so_many_even_among_ties(counts, seed):
     scores = torch.randint(3, (len(counts), 1, 3, 4), generator=torch.Generator().manual_seed(seed)).float()
     for chosen, score, count in zip(largest(scores, torch.tensor(counts)), scores, counts, strict=True):
         assert sorted(score[chosen].tolist()) == sorted(score.flatten().tolist())[max(12 - count, 0) :]
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), min_size=1, max_size=4), st.integers(0, 99))
+def test_graded_gives_each_rank_its_strength(counts, seed):
+    generator = torch.Generator().manual_seed(seed)
+    ranks = torch.stack([torch.randperm(12, generator=generator) for _ in counts])
+    first, more = torch.tensor(counts).T
+    found = graded(-ranks.view(-1, 1, 3, 4).float(), first, first + more, 0.5, most=14)
+    expected = (ranks < first[:, None]) * 0.5 + (ranks < (first + more)[:, None]) * 0.5
+    assert torch.equal(found.flatten(1), expected)

@@ -1,4 +1,8 @@
-"""The heart of `auto`: apply the k most promising units, learn from the gradient there, and keep k at the edge."""
+"""The heart of `auto`: apply the k most promising units, learn from the gradient there, and keep k at the edge.
+
+The slope at either end of a whole change says little about what it gains; the slope half way says much more. So steps
+take turns. A test applies the best k in full, and a probe applies the doubtful ones and the next in line in part.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,22 +18,29 @@ from pinprick.core.structure import Structure
 from pinprick.methods.auto import regions
 from pinprick.methods.auto.recipe import Recipe
 from pinprick.methods.auto.rivals import extreme
-from pinprick.ops.selection import largest
+from pinprick.ops.selection import graded
 
-_TEMPERATURE = 0.08  # Of the softmax that weighs the wrong classes, as a share of the logits' scale.
+_TEMPERATURE = 0.1  # Of the softmax that weighs the wrong classes, as a share of the logits' scale.
 _FINAL_HEAT = 0.2
 _GROWTH = 1.3  # Of k, until the first success.
-_SURPRISE_RATE = 0.3
+_FALL, _RISE = 0.35, 0.08  # Of k at full heat, after a success and after a miss.
+
+# A probe changes the image about as much as a test does, so both see the model near the boundary.
+_PROBE_STRENGTH = 0.4
+_DOUBTFUL, _NEWCOMERS, _FEWEST_NEWCOMERS = 0.65, 0.7, 4  # The first two are shares of k.
+_END_WEIGHT = 0.35  # Of a slope at either end of a change, where a probe's counts 1.
+# The share of its idle gain that is expected of a full-range change. Probes and exchanges are there to try new units.
+_TEST_HOPE, _TRIAL_HOPE = 0.3, 0.85
 
 
 @dataclass
 class Descent(Rows):
     recipe: Recipe
     value: Tensor  # The change that each value takes when its unit is applied.
-    score: Tensor  # Each unit's running first-order gain.
-    idle_gain: Tensor  # The same, from the steps in which the unit was not applied.
-    surprise: Tensor  # How much more than that it gained when it was.
-    anchor: Tensor  # 1 at the units of the last success, or of the nearest miss since.
+    idle_gain: Tensor  # Each unit's running first-order gain, from the steps in which it was not applied.
+    evidence: Tensor  # The weighted sum of its gains in the steps in which it was.
+    weight: Tensor  # The sum of those weights.
+    anchor: Tensor  # True at the units of the last success, or of the nearest miss since.
     miss: Tensor  # The change there.
     count: Tensor  # k
     favour: Tensor  # (N, K), added to the logits when the wrong classes are weighed. It fades.
@@ -39,10 +50,12 @@ class Descent(Rows):
     gap: Tensor  # The clean image's shortfall.
     smallest: Tensor  # The cost of this descent's best success.
     nearest: Tensor  # The least shortfall since its last one.
-    most: int = 0  # A bound on k, which spares a GPU the full sort.
+    most: int = 0  # A bound on the units that a step applies, which spares a GPU the full sort.
 
-    def promise(self, problem: Problem) -> Tensor:
-        return self.score.add(self.surprise, alpha=self.recipe.surprise * problem.limits.max_change)
+    def promise(self, problem: Problem, hope: Tensor | float = _TRIAL_HOPE) -> Tensor:
+        """Each unit's likely gain: the mean of its evidence, with its idle gain as the prior."""
+        trust = 1 - problem.limits.max_change * (1 - hope)  # For faint changes the model is nearly linear.
+        return (self.evidence + self.idle_gain * (_END_WEIGHT * trust)) / (self.weight + _END_WEIGHT)
 
     def heat(self, steps: Tensor) -> None:
         """Plan to cool from hot to cold in so many steps for each image."""
@@ -54,82 +67,101 @@ def start(problem: Problem, recipe: Recipe, slope: Tensor, count: Tensor, favour
     if favourite is not None:
         favour = favour.scatter(1, favourite[:, None], problem.scale[:, None])
     value = extreme(problem, slope)
-    score = problem.structure.total(_direction(slope) * value)
-    nothing, never = torch.zeros_like(score), problem.each(math.inf)
+    gain = problem.structure.total(_direction(slope) * value)
+    nothing, never = torch.zeros_like(gain), problem.each(math.inf)
     return Descent(
-        recipe, value, score, idle_gain=score, surprise=nothing, anchor=nothing, miss=torch.zeros_like(value),
+        recipe, value, gain, evidence=nothing, weight=nothing, anchor=nothing.bool(), miss=torch.zeros_like(value),
         count=_allowed(problem, count), favour=favour, progress=problem.each(0.0), pace=problem.each(0.0),
-        age=problem.each(1.0), gap=problem.shortfall(problem.clean_logits), smallest=never, nearest=never,
+        age=problem.each(1), gap=problem.shortfall(problem.clean_logits), smallest=never, nearest=never,
     )  # fmt: skip
 
 
 def descend(problem: Problem, state: Descent, allowance: float) -> Descent:
     """Go on until the descent is cold, or the allowance is spent."""
     while True:
-        state.most = 8 ** max(3, math.ceil(math.log(2 * float(state.count.max()), 8)))
+        state.most = 8 ** max(3, math.ceil(math.log(4 * float(state.count.max()), 8)))
         left = ((1 - state.progress) / state.pace).round().long()
         state = repeat(_step, problem, state, left, _stopped, allowance=allowance)
-        if state.count.max() <= state.most:
+        if not _outgrown(state).any():
             return state
+
+
+def _outgrown(state: Descent) -> Tensor:
+    return state.count > state.most / 2  # A probe applies up to twice k.
 
 
 def _stopped(problem: Problem, state: Descent) -> Tensor:
     blind = mostly_blind(problem.ledger) & (problem.ledger.backwards > 2)
-    return blind | (problem.ledger.cost <= 1) | (state.count > state.most)
+    return blind | (problem.ledger.cost <= 1) | _outgrown(state)
 
 
 def _step(problem: Problem, state: Descent) -> None:
-    recipe, structure, progress = state.recipe, problem.structure, state.progress
-    heat = (1 + _FINAL_HEAT) / 2 + (1 - _FINAL_HEAT) / 2 * torch.cos(math.pi * progress)
-    # Many units work as a team, which a swap on first-order evidence breaks: the larger k, the firmer the grip.
-    grip = (state.count / 5).clamp(min=1).sqrt() * progress * problem.limits.max_change
+    recipe, reach = state.recipe, problem.limits.max_change
+    heat = (1 + _FINAL_HEAT) / 2 + (1 - _FINAL_HEAT) / 2 * torch.cos(math.pi * state.progress)
+    # The last step is a test, since no later one could use what a probe learns.
+    probing = (state.age % 2 == 0) & (state.progress + 1.5 * state.pace < 1) & recipe.probes
 
-    priority = state.promise(problem)
-    priority = priority.addcmul(priority.abs() * state.anchor, per_image(grip), value=recipe.anchor)
-    if structure is Structure.REGION:
-        priority = torch.where(structure.changed(state.value), regions.gathered(priority, state.anchor, progress), -1)
-    applied = largest(priority, state.count.floor(), state.most).float()
-    delta = problem.rounded(state.value * applied)
-
+    strength = _strengths(problem, state, probing, heat)
+    whole, idle = strength == 1, strength == 0
+    delta = problem.rounded(state.value * strength)
     logits, pull = problem.linearise(delta)
-    _take_stock(problem, state, delta, logits, applied, recipe.shrink * heat**2)
+    _take_stock(problem, state, delta, logits, whole, ~probing, heat)
     slope = _direction(pull(_class_weights(problem, state, logits)))
 
-    # The slope at an applied unit was taken at its own value, so that value can trust it further.
-    # A stride too near the box's width would never settle, and a hard image would pass for a robust one.
-    reach = problem.limits.max_change
-    stride = (recipe.value_rate * math.sqrt(reach) * (1 + 2 * applied)).clamp(max=0.7 * reach) * per_image(heat)
-    state.value = problem.clip(state.value.addcmul(slope.sign(), stride))
-    gain = structure.total(slope * state.value)
-    excess = gain - state.idle_gain
-    state.surprise = state.surprise.lerp(excess, _SURPRISE_RATE * applied)
+    gain, weight = problem.structure.total(slope * state.value), torch.where(whole, _END_WEIGHT, (~idle).float())
+    state.evidence = (recipe.memory * state.evidence).addcmul(gain, weight)
+    state.weight = weight.add(state.weight, alpha=recipe.memory)
     state.age = state.age + 1
-    rate = per_image((1 / state.age).clamp(min=recipe.score_rate))  # A plain mean at first.
-    state.idle_gain = state.idle_gain.addcmul(excess.addcmul(excess, applied, value=-1), rate)
-    loyalty = recipe.loyalty[0] * problem.limits.max_change * (1 - progress) + recipe.loyalty[1] * grip
-    score = state.score.lerp(gain.addcmul(gain * applied, per_image(loyalty)), rate)
-    jitter = torch.empty_like(score).uniform_(-math.sqrt(3), math.sqrt(3))
-    state.score = score.addcmul(score * jitter, per_image(heat), value=recipe.noise)
-    state.progress = (progress + state.pace).clamp(max=1)
+    rate = (1 / state.age).clamp(min=recipe.idle_rate)  # A plain mean at first.
+    state.idle_gain = state.idle_gain.lerp(gain, per_image(rate) * idle)
+
+    # The slope at an applied unit was taken nearer its own value, so that value can trust it further.
+    # A stride too near the box's width would never settle, and a hard image would pass for a robust one.
+    stride = (recipe.value_rate * math.sqrt(reach) * (1 + 0.7 * strength)).clamp(max=0.7 * reach) * per_image(heat)
+    state.value = problem.clip(state.value.addcmul(slope.sign(), stride))
+    state.progress = (state.progress + state.pace).clamp(max=1)
 
 
-def _take_stock(problem: Problem, state: Descent, delta: Tensor, logits: Tensor, applied: Tensor, fall: Tensor) -> None:
+def _strengths(problem: Problem, state: Descent, probing: Tensor, heat: Tensor) -> Tensor:
+    """How much of its value each unit takes in this step."""
+    recipe, progress = state.recipe, state.progress
+    priority = state.promise(problem, per_image(torch.where(probing, _TRIAL_HOPE, _TEST_HOPE)))
+    bonus = torch.empty_like(priority).uniform_(-recipe.noise, recipe.noise) * per_image(probing)
+    # Units work as a team, which a swap on first-order evidence breaks.
+    bonus = bonus.addcmul(state.anchor, per_image(progress), value=recipe.anchor * problem.limits.max_change)
+    priority = priority.addcmul(priority.abs(), bonus)
+    if problem.structure is Structure.REGION:
+        gathered = regions.gathered(priority, state.anchor.float(), progress)
+        priority = torch.where(problem.structure.changed(state.value), gathered, -1)
+    count = state.count.floor()
+    doubtful, newcomers = (_DOUBTFUL * count).round(), _NEWCOMERS * count * heat + _FEWEST_NEWCOMERS
+    return graded(priority, count - probing * doubtful, count + probing * newcomers, _PROBE_STRENGTH, state.most)
+
+
+def _take_stock(
+    problem: Problem, state: Descent, delta: Tensor, logits: Tensor, whole: Tensor, test: Tensor, heat: Tensor
+) -> None:
     """Record the candidate. After a success k falls; after a miss it creeps up, but stays below the best so far."""
     size = problem.structure.size(delta).float()
     cost = regions.cost(delta) if problem.structure is Structure.REGION else size
     margin = problem.margin(logits)
     fooled, shortfall = problem.offer(delta, margin, cost), margin + problem.safety
-    state.smallest = torch.where(fooled, torch.minimum(state.smallest, cost), state.smallest)
-    nearer = per_image(shortfall < state.nearest)
-    state.anchor, state.miss = torch.where(nearer, applied, state.anchor), torch.where(nearer, delta, state.miss)
-    state.nearest = torch.where(fooled, math.inf, torch.minimum(state.nearest, shortfall))
+    passed, nearer = test & fooled, test & (shortfall < state.nearest)
+    state.smallest = torch.where(passed, torch.minimum(state.smallest, cost), state.smallest)
+    state.anchor = torch.where(per_image(nearer), whole, state.anchor)
+    state.miss = torch.where(per_image(nearer), delta, state.miss)
+    state.nearest = torch.where(passed, math.inf, torch.where(nearer, shortfall, state.nearest))
 
     overshoot = (shortfall / (shortfall - state.gap)).nan_to_num(0).clamp(0, 0.5)
     haste = state.recipe.haste
     growth = _GROWTH + haste * (shortfall / state.gap).nan_to_num(0).clamp(0, 1) if haste else _GROWTH
-    rise = torch.where(problem.found, 1 + fall / 4, growth)
-    count = state.count * torch.where(fooled, 1 - torch.maximum(fall, overshoot), rise)
-    ceiling = problem.ledger.cost if cost is size else (problem.ledger.cost * (size / cost).nan_to_num(1)).ceil()
+    rise = torch.where(problem.found, 1 + _RISE * heat, growth)
+    count = state.count * torch.where(fooled, 1 - torch.maximum(_FALL * heat**2, overshoot), rise)
+    # A probe moves k only by missing before the first success.
+    count = torch.where(test | ~(fooled | problem.found), count, state.count)
+    ceiling = problem.ledger.cost
+    if problem.structure is Structure.REGION:
+        ceiling = torch.where(test, (ceiling * (size / cost).nan_to_num(1)).ceil(), math.inf)
     state.count = _allowed(problem, torch.minimum(count, ceiling - 1))
 
 
@@ -142,8 +174,10 @@ def _allowed(problem: Problem, count: Tensor) -> Tensor:
 def _class_weights(problem: Problem, state: Descent, logits: Tensor) -> Tensor:
     """The gradient, for the logits, of minus a soft margin."""
     goal = problem.goal
+    # Any one wrong class will do, and of many the likeliest lie closer together. A target has to beat them all.
+    temperature = _TEMPERATURE / (1 if goal.targeted else max(math.log10(logits.shape[1]), 1))
     others = goal.others(logits).addcmul(state.favour, 1 - state.progress[:, None])
-    weights = (others / (_TEMPERATURE * problem.scale[:, None])).softmax(1).scatter(1, goal.classes[:, None], -1.0)
+    weights = (others / (temperature * problem.scale[:, None])).softmax(1).scatter(1, goal.classes[:, None], -1.0)
     return -weights if goal.targeted else weights
 
 

@@ -9,33 +9,22 @@ class Recipe:
     # How the steps are shared out.
     steps_per_rival: int = 25  # The first look takes one backward pass for each so many steps.
     restart_share: float = 0.5  # Of the descents' steps.
-    exchange_share: float = 0.33
+    exchange_share: float = 0.25
     polish_share: float = 0.02
 
     # A descent.
-    score_rate: float = 0.1  # Of the running mean of gains.
-    value_rate: float = 0.15  # How far an idle value moves in one step; an applied one moves three times as far.
-    noise: float = 0.07
-    shrink: float = 0.4  # The share by which k falls after a success.
+    probes: bool = True  # Whether every other step is a probe.
+    idle_rate: float = 0.1  # Of the running mean of idle gains.
+    memory: float = 0.94  # What one step leaves of the evidence.
+    value_rate: float = 0.15  # How far an idle value moves in one step.
+    noise: float = 0.2  # On the ranking for a probe.
+    anchor: float = 0.15  # The bonus, at the end, on the units of the nearest miss.
     haste: float = 0.0  # How much faster k grows, before the first success, while the goal is still far.
-
-    # These three answer to how far from linear the model is, so they are scaled by `max_change`.
-    surprise: float = 0.5
-    loyalty: tuple[float, float] = (-0.5, 0.4)  # The bonus on an applied unit's gain, at the start and at the end.
-    anchor: float = 0.4
 
     # The exchanges.
     reach: float = 1.2  # In pixels: how far from a measured move its lesson carries.
 
     def suited_to(self, pixels: int, max_change: float) -> "Recipe":
-        """Among more pixels, more score well by chance.
-
-        Scores then need a longer memory and more of them a trial, and the linear estimate of k falls further short.
-        """
+        """Among more pixels, more score well by chance, so the linear estimate of k falls further short."""
         crowd = min(max(pixels / 32**2, 1), 64) ** max_change
-        return replace(
-            self,
-            score_rate=self.score_rate / crowd**0.25,
-            exchange_share=self.exchange_share * crowd**0.07,
-            haste=self.haste + math.log(crowd) / 4,
-        )
+        return replace(self, haste=self.haste + math.log(crowd) / 4)
