@@ -134,7 +134,8 @@ def _strengths(problem: Problem, state: Descent, probing: Tensor, heat: Tensor) 
         gathered = regions.gathered(priority, state.anchor.float(), progress)
         priority = torch.where(problem.structure.changed(state.value), gathered, -1)
     count = state.count.floor()
-    doubtful, newcomers = (_DOUBTFUL * count).round(), _NEWCOMERS * count * heat + _FEWEST_NEWCOMERS
+    in_play = count * math.sqrt(problem.limits.max_change)  # Of faint changes, only those near the k-th are in doubt.
+    doubtful, newcomers = (_DOUBTFUL * in_play).round(), _NEWCOMERS * in_play * heat + _FEWEST_NEWCOMERS
     return graded(priority, count - probing * doubtful, count + probing * newcomers, _PROBE_STRENGTH, state.most)
 
 
