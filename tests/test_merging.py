@@ -6,7 +6,7 @@ import random
 import gpu_stand_in
 import pytest
 import torch
-from torch.nn.functional import conv2d, hardshrink
+from torch.nn.functional import conv2d, hardshrink, max_pool2d
 
 from pinprick.core.merging import kernel, merged, nvrtc
 from pinprick.core.merging.program import Program
@@ -17,11 +17,13 @@ AWKWARD = [0.0, -0.0, 0.5, 1.5, -2.5, 1.0, math.inf, -math.inf, math.nan]
 
 FLOATS = {
     "sums": lambda a, b, c: [a + b, a - b, 0.3 - a, a.add(b, alpha=0.3), a.sub(b, alpha=3), -a, a + 0.1],
-    "products": lambda a, b, c: [a * b, a / b, a * 0.3, a / 255, 3 / a, a * b + c, a**2, a**0.5, a**0.1, 0.9**a, a**b],
+    "products": lambda a, b, c: [a * b, a / b, a * 0.3, a / 255, 3 / a, a * b + c, a**b],
+    "powers": lambda a, b, c: [a**2, a**0.5, a**0.1, 0.9**a],
     "threes": lambda a, b, c: [a.addcmul(b, c), a.addcmul(b, c, value=0.3), a.addcdiv(b, c), a.addcdiv(b, c, value=3)],
     "blends": lambda a, b, c: [a.lerp(b, c), a.lerp(b, 0.1), a.lerp(b, 0.9)],
     "functions": lambda a, b, c: [a.sqrt(), a.exp(), a.expm1(), a.log(), a.cos(), a.abs(), a.sign()],
     "roundings": lambda a, b, c: [a.floor(), a.ceil(), a.round(), hardshrink(a, 0.5)],
+    "orders": lambda a, b, c: [a > b, a != a, a == b],
     "bounds": lambda a, b, c: [a.clamp(b, c), a.clamp(min=0.5), a.clamp(max=math.inf), a.minimum(b), a.maximum(b)],
     "repairs": lambda a, b, c: [a.nan_to_num(), a.nan_to_num(1, 2, 3), a.nan_to_num(math.inf)],
     "layers": lambda a, b, c: [a.relu(), torch.ops.aten.threshold_backward(a, b, 0), a.half(), a.float()],
@@ -81,7 +83,8 @@ def test_a_formula_gives_what_torch_gives(family, dtype):
     usual = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
     awkward = torch.cartesian_prod(*[torch.tensor(AWKWARD)] * 3)
     values = torch.cat([usual, awkward[awkward.isfinite().all(1)] if family == "blends" else awkward])
-    assert calls(program_for(FLOATS[family], *values.to(dtype).T.contiguous())) == []
+    unmerged = set(calls(program_for(FLOATS[family], *values.to(dtype).T.contiguous())))
+    assert unmerged == ({"pow"} if (family, dtype) == ("powers", torch.float16) else set())
 
 
 @pytest.mark.parametrize("family", OTHERS)
@@ -94,6 +97,7 @@ MOVES = [
     lambda a, b: a + b,
     lambda a, b: torch.where(a > b, a * 0.5, b),
     lambda a, b: a.mT - b,
+    lambda a, b: a + torch.arange(16, device=DEVICE).view(4, 4).T,
     lambda a, b: a[:, :1] - b[:1],
     lambda a, b: a - b.amax((1, 2), keepdim=True),
     lambda a, b: a.permute(2, 0, 1).contiguous().add_(b),
@@ -140,6 +144,52 @@ def test_a_residual_layer_is_its_convolution_and_one_kernel():
     assert (calls(program), len(program.stages)) == (["convolution"], 2)
 
 
+def with_gradient(layer):
+    def function(given, *weights):
+        given = given.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+        output, *others = layer(given, *weights)
+        return [output.detach(), *others, *torch.autograd.grad(output, given, output.detach().nan_to_num() % 3)]
+
+    return function
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("options", "merges"),
+    [
+        ({"kernel_size": 2}, True),
+        ({"kernel_size": (3, 2), "stride": (3, 2), "ceil_mode": True}, True),
+        ({"kernel_size": 3, "stride": 2, "padding": 1}, False),
+        ({"kernel_size": 2, "padding": 1}, False),
+        ({"kernel_size": 2, "dilation": 2}, False),
+        ({"kernel_size": 3}, False),
+    ],
+)
+def test_pooling_picks_what_torch_picks_even_among_equals(options, merges, dtype):
+    given = torch.randint(-1, 3, (2, 5, 6, 8), generator=torch.manual_seed(0)).to(dtype)
+    given[0, 0, 0, 1], given[1, 1] = math.nan, -math.inf if merges else 0
+    program = program_for(with_gradient(lambda x: max_pool2d(x, **options, return_indices=True)), given)
+    assert (set(calls(program)) <= {"remainder"}) == merges
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "stride", "padding", "rewritten"),
+    [
+        (3, (7, 7), (2, 2), (3, 3), True),
+        (3, (4, 4), (4, 4), (0, 0), True),
+        (1, (3, 5), (2, 3), (1, 2), True),
+        (3, (5, 5), (5, 5), (0, 0), False),
+        (3, (3, 3), (1, 1), (1, 1), False),
+        (8, (3, 3), (2, 2), (1, 1), False),
+    ],
+)
+def test_the_gradient_through_a_strided_first_layer_is_autograds(channels, size, stride, padding, rewritten):
+    torch.manual_seed(0)
+    given = [torch.randint(-2, 3, shape).float() for shape in [(2, channels, 12, 16), (6, channels, *size)]]
+    program = program_for(with_gradient(lambda x, weight: [conv2d(x, weight, None, stride, padding)]), *given)
+    assert ("convolution_backward" not in calls(program)) == rewritten
+
+
 def test_work_that_the_tape_cannot_see_is_left_as_it_is():
     buffer = torch.ones(5, device=DEVICE)
 
@@ -151,7 +201,7 @@ def test_work_that_the_tape_cannot_see_is_left_as_it_is():
     assert merged(lambda: buffer.add_(torch.rand_like(buffer)), [buffer], [torch.ones(5)]) is not None
 
 
-@pytest.mark.parametrize("family", FLOATS)
+@pytest.mark.parametrize("family", [family for family in FLOATS if family != "powers"])
 def test_nvrtc_accepts_the_source(family):
     pytest.importorskip("cuda.bindings.nvrtc")
     given = torch.ones(3, 8, dtype=torch.float16, device=DEVICE)

@@ -27,7 +27,9 @@ __device__ float finite(float a, float nan, float top, float bottom) {
 }
 """
 
-# Fields are the names in the operator's schema. They all come in the type in which it computes.
+POSITION = "position"  # The field for the element's own index.
+
+# Other fields are the names in the operator's schema. They all come in the type in which it computes.
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ANY_FORMAT = {
     **{name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.items()},
@@ -68,6 +70,10 @@ _INTEGERS = {
     "remainder": "modulo({self}, {other})",
     "floor_divide": "({self} - modulo({self}, {other})) / {other}",
 }
+# These hand on an operand as it is, so their result needs no rounding.
+SELECTIONS = {_ANY_FORMAT[name] for name in ("clone", "copy", "maximum", "minimum", "where")} | {
+    _FLOATS[name] for name in ("relu", "threshold_backward")
+}
 
 
 def number_format(name: str, arguments: dict[str, Any], result: Tensor) -> torch.dtype:
@@ -81,8 +87,10 @@ def formula(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> str | N
     """One element of the result, or None if this call is not known to be elementwise."""
     if dtype not in TYPES or arguments.get("rounding_mode") or arguments.get("decimals") or "out" in arguments:
         return None
-    if name in _COMPARISONS and dtype == torch.float16:
+    if name in (*_COMPARISONS, "pow") and dtype == torch.float16 and not _tensors_alone(arguments):
         return None  # Here alone torch rounds a plain number to half precision too.
+    if name == "arange" and "start" not in arguments:
+        return f"{{{POSITION}}}"
     if name in ("clamp", "clamp_min", "clamp_max"):
         raised = "{self}" if arguments.get("min") is None else "larger({self}, {min})"
         return raised if arguments.get("max") is None else f"smaller({raised}, {{max}})"
@@ -101,6 +109,10 @@ def formula(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> str | N
         stand_ins = (literal(value if arguments[key] is None else arguments[key]) for key, value in usual.items())
         return f"finite({{self}}, {', '.join(stand_ins)})"
     return (_ANY_FORMAT | _FLOATS).get(name)
+
+
+def _tensors_alone(arguments: dict[str, Any]) -> bool:
+    return all(isinstance(value, Tensor) and value.ndim for value in arguments.values())
 
 
 def literal(number: float) -> str:

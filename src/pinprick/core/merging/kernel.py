@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import torch
 
-from pinprick.core.merging.formulas import TYPES, literal
+from pinprick.core.merging.formulas import POSITION, SELECTIONS, TYPES, literal
 from pinprick.core.merging.tape import Block, View
 
 _MOST_LINES = 2000
@@ -52,7 +52,9 @@ class Kernel:
                 name: self._operand(operand, formula.layout, index, formula.dtype)
                 for name, operand in formula.operands.items()
             }
-            text = _converted(formula.text.format_map(values), block.dtype)
+            text = _converted(
+                formula.text.format_map(values | {POSITION: index}), block.dtype, formula.text in SELECTIONS
+            )
         self.elements[block, index] = self._named(text)
         return self.elements[block, index]
 
@@ -61,7 +63,7 @@ class Kernel:
             return f"(({TYPES[dtype][1]}){literal(operand)})"
         place = address(operand, layout, index)
         value = self._element(operand.block, place if place == index else self._named(place))
-        return value if operand.dtype == dtype else self._named(_converted(value, dtype))
+        return value if operand.dtype == dtype else self._named(_converted(value, dtype, operand.dtype == torch.bool))
 
     def _named(self, text: str) -> str:
         if len(self._lines) > _MOST_LINES:
@@ -94,5 +96,5 @@ def address(operand: View, layout: View, index: str) -> str:
     )
 
 
-def _converted(text: str, dtype: torch.dtype) -> str:
-    return f"widen(narrow({text}))" if dtype == torch.float16 else f"({TYPES[dtype][1]})({text})"
+def _converted(text: str, dtype: torch.dtype, exact: bool) -> str:
+    return f"widen(narrow({text}))" if dtype == torch.float16 and not exact else f"({TYPES[dtype][1]})({text})"

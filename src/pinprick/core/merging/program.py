@@ -15,6 +15,7 @@ class Program:
         self.device = tape.device
         self.stages: list[Kernel | Call] = []
         self._stored: set[Block] = set()
+        self._computed: set[Block] = set()
         self._changes = tape.changes
         for content in self._changes.values():
             content.readers.append(None)
@@ -62,10 +63,11 @@ class Program:
             if not due:
                 continue
             kernel = self._kernel({block: block for block in due})
-            computed = {block for block, _ in kernel.elements}
+            self._computed.update(block for block, _ in kernel.elements)
             for block, index in list(kernel.elements):
                 whole = index == "i" and block.size == size and block.formula is not None
-                if whole and block not in self._stored and block not in due and not computed.issuperset(block.readers):
+                wanted_again = not self._computed.issuperset(block.readers)
+                if whole and wanted_again and block not in self._stored and block not in due:
                     kernel.store(block, block)
                     due.append(block)
             self._stored.update(due)

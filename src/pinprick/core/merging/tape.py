@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pinprick.core.merging import formulas
+from pinprick.core.merging.rewrites import REWRITES
 
 _aten = torch.ops.aten
 _MOST_BYTES = 2**32  # Indices are unsigned 32-bit numbers.
@@ -84,19 +85,9 @@ class Tape(TorchDispatchMode):
         return {block: self._latest[at] for at, block in self._given.items() if self._latest[at] is not block}
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = func, kwargs or {}
-        # Some operators launch an elementwise kernel of their own, which can merge once it is taken out.
-        if operator is _aten.convolution.default and args[2] is not None and args[0].ndim == 4:
-            plain = self._run(operator, *args[:2], None, *args[3:])
-            return self._run(_aten.add_.Tensor, plain, args[2].view(-1, 1, 1))
-        if operator is _aten.sum.dim_IntList and args[0].dtype == torch.bool and not kwargs:
-            ones = self._run(_aten._to_copy.default, args[0], dtype=torch.int32)
-            count = self._run(operator, ones, *args[1:], dtype=torch.int32)
-            return self._run(_aten._to_copy.default, count, dtype=torch.int64)
-        if operator in (_aten.scatter.value, _aten.scatter.src):
-            in_place = _aten.scatter_.src if operator is _aten.scatter.src else _aten.scatter_.value
-            return self._run(in_place, self._run(_aten.clone.default, args[0]), *args[1:], **kwargs)
-        return self._run(operator, *args, **kwargs)
+        kwargs = kwargs or {}
+        result = REWRITES[func](self._run, *args, **kwargs) if func in REWRITES else None
+        return self._run(func, *args, **kwargs) if result is None else result
 
     def _run(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
@@ -118,7 +109,8 @@ class Tape(TorchDispatchMode):
         dtype = formulas.number_format(name, arguments, result)
         if (text := formulas.formula(name, arguments, dtype)) is None:
             return False
-        operands = {key: arguments[key] for _, key, _, _ in Formatter().parse(text) if key}
+        fields = [key for _, key, _, _ in Formatter().parse(text) if key and key != formulas.POSITION]
+        operands = {key: arguments[key] for key in fields}
         if not all(isinstance(value, int | float) or self._suits(value) for value in operands.values()):
             return False
         views = replaced(operands, Tensor, self._view)
