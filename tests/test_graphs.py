@@ -1,5 +1,7 @@
 """The CUDA graph path on a CPU, with a stand-in that, like a graph, replays recorded operators on fixed tensors."""
 
+from dataclasses import replace
+
 import gpu_stand_in
 import pytest
 import torch
@@ -7,7 +9,7 @@ from gpu_stand_in import Graph
 from helpers import assert_true_result
 
 import pinprick
-from pinprick.core import graphs
+from pinprick.core import forms, graphs
 from pinprick.methods import METHODS
 
 
@@ -59,6 +61,15 @@ def test_a_result_does_not_depend_on_the_graphs_of_earlier_calls(net, batch, as_
     first, second = (attacker.attack(batch[0][:5], steps=40) for attacker in (used, new))
     assert first.success.any()
     assert torch.equal(first.adversarial, second.adversarial)
+
+
+@pytest.mark.parametrize("method", ["sigma-zero", "ead"])
+def test_on_a_gpu_the_own_model_confirms_even_the_fused_form(net, batch, as_on_a_gpu, monkeypatch, method):
+    as_on_a_gpu()
+    images = batch[0][batch[1] == batch[1][0]]
+    handicap = 0.3 * (torch.arange(4) == batch[1][0])
+    monkeypatch.setattr(forms, "pinned", lambda own, *_: replace(own, model=lambda x: net(x) - handicap))
+    assert pinprick.attack(net, images, None, method, steps=200, form="fused").success.all()
 
 
 def test_a_model_that_cannot_be_captured_runs_eagerly(net, batch, as_on_a_gpu):

@@ -167,7 +167,7 @@ def with_gradient(layer):
 )
 def test_pooling_picks_what_torch_picks_even_among_equals(options, merges, dtype):
     given = torch.randint(-1, 3, (2, 5, 6, 8), generator=torch.manual_seed(0)).to(dtype)
-    given[0, 0, 0, 1], given[1, 1] = math.nan, -math.inf if merges else 0
+    given[0, 0, 0, 1] = math.nan  # Not −∞: for a window of those, torch's own kernels disagree on the index.
     program = program_for(with_gradient(lambda x: max_pool2d(x, **options, return_indices=True)), given)
     assert (set(calls(program)) <= {"remainder"}) == merges
 

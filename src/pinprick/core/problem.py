@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pinprick.core.classifier import Classifier, model_failures
 from pinprick.core.engine import Engine
-from pinprick.core.forms import EXACT
+from pinprick.core.forms import EXACT, PLAIN
 from pinprick.core.goal import Goal
 from pinprick.core.ledger import Ledger
 from pinprick.core.limits import LEVELS, Limits, changed_image
@@ -81,7 +81,8 @@ class Problem(Rows):
     @property
     def exact(self) -> bool:
         """Whether a success here is one on the user's model."""
-        return (self.on_own_model or self.engine.form in EXACT) and self.engine.draws == 1
+        alike = EXACT if self.images.is_cpu else (PLAIN,)  # A GPU's TF32 rounds folded weights another way.
+        return (self.on_own_model or self.engine.form in alike) and self.engine.draws == 1
 
     @property
     def safety(self) -> Tensor:
