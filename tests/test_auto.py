@@ -160,3 +160,17 @@ def test_a_probe_that_fools_the_model_beyond_the_budget_leaves_k_at_the_budget(m
     result = pinprick.attack(concave, torch.zeros(1, 1, 8, 8), budget=6, steps=24, form="plain")
     assert result.status == ["failure"]
     assert torch.cat(counts[8:]).unique().tolist() == [6]
+
+
+def test_an_image_whose_k_outgrows_the_others_stays_in_their_batch(monkeypatch):
+    def saturating(images):  # The gradient promises 40 for each element, which gives 1. The corner sets the lead.
+        rival = (80 * (images - 128 / 255)).tanh()[..., 1:].sum((1, 2, 3))
+        return torch.stack([20 + 600 * images[:, 0, 0, 0].detach(), rival], 1)
+
+    images, mask = torch.full((2, 1, 32, 32), 128 / 255), torch.arange(32).expand(32, 32) > 0
+    images[:, 0, 0, 0] = torch.tensor([0.0, 1.0])
+    sizes, step = [], descent._step
+    monkeypatch.setattr(descent, "_step", lambda problem, state: (sizes.append(len(problem)), step(problem, state)))
+    result = pinprick.attack(saturating, images, mask=mask, steps=24)
+    assert result.pixels[0] < 100 < 600 < result.pixels[1]
+    assert set(sizes) == {2}

@@ -82,12 +82,13 @@ def descend(problem: Problem, state: Descent, allowance: float) -> Descent:
         state.most = 8 ** max(3, math.ceil(math.log(4 * float(state.count.max()), 8)))
         left = ((1 - state.progress) / state.pace).round().long()
         state = repeat(_step, problem, state, left, _stopped, allowance=allowance)
-        if not _outgrown(state).any():
+        if not _outgrown(state):
             return state
 
 
 def _outgrown(state: Descent) -> Tensor:
-    return state.count > state.most / 2  # A probe applies up to twice k.
+    """Whether any image needs a larger bound. All stop for it, or it would have to finish alone."""
+    return state.count.max() > state.most / 2  # A probe applies up to twice k.
 
 
 def _stopped(problem: Problem, state: Descent) -> Tensor:
