@@ -85,7 +85,7 @@ class Method(ABC):
             if not any(_is_kind(value, kind) for kind in kinds):
                 wanted = " or ".join(_KIND_NAMES.get(kind, repr(kind)) for kind in kinds)
                 raise InputError(f"{self.name}: {entry.name} is {value!r}, but must be {wanted}.")
-            if _is_kind(value, float):
+            if _is_kind(value, float) and limits:  # A plain dataclass field has no range.
                 above = limits["above"]
                 if not limits["least"] <= value <= limits["most"] or (above is not None and value <= above):
                     low = f"at least {limits['least']}" if above is None else f"above {above}"

@@ -36,6 +36,7 @@ class Options:
     budget: int | None = None
     mask: Mask | None = None
     seed: int = 0
+    target_seed: int | None = None  # It draws the random targets in the place of `seed`.
     quota: Quota | None = None
     local: bool = False  # Whether a change must leave half of the image alone, as an explanation must.
 
@@ -84,7 +85,8 @@ class Options:
             )
         if self.target != "random":
             return other_logits((logits if self.target == "best" else -logits).nan_to_num(), labels).argmax(1)
-        shifts = [np.random.default_rng([self.seed, position]).integers(1, logits.shape[1]) for position in positions]
+        seed = self.seed if self.target_seed is None else self.target_seed
+        shifts = [np.random.default_rng([seed, position]).integers(1, logits.shape[1]) for position in positions]
         return (labels + torch.tensor(shifts, device=labels.device)) % logits.shape[1]
 
 

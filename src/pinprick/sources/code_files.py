@@ -43,7 +43,8 @@ def transform_from(spec: str) -> Transform:
         raise InputError(f"--transform {spec} does not load: {one_line(error)}") from error
 
 
-def _named_in(file: Path, function: str) -> Callable[..., Any]:
+def module_in(file: Path) -> ModuleType:
+    """Run the file, as a module."""
     module = ModuleType(f"pinprick_model_{file.stem}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
@@ -51,6 +52,11 @@ def _named_in(file: Path, function: str) -> Callable[..., Any]:
         sys.path.insert(0, str(file.parent))  # As when the file is run as a script: it may import its neighbours.
     # From the source, not from cached bytecode, which outlives an edit made within the same second.
     exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def _named_in(file: Path, function: str) -> Callable[..., Any]:
+    module = module_in(file)
     own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
     found: Callable[..., Any] | None = getattr(module, function, None)
     if not callable(found):
