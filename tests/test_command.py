@@ -11,6 +11,7 @@ import pytest
 import torch
 from commands import as_bytes, pinprick_command, read_png, read_rows, write_folders, write_model
 from helpers import shapes
+from pages import words
 from PIL import Image
 
 from pinprick.methods import METHODS
@@ -36,7 +37,14 @@ def summary_of(run):
 def test_saved_images_fool_the_model_with_the_stated_pixels(tmp_path, net, batch, attack):
     outcome, run = attack("--batch-size", 3), tmp_path / "run"
     assert outcome.status == 0
-    assert outcome.out.startswith("Clean accuracy: 100.0% (67.6% to 100.0%) on 8 images")
+    median = np.median([int(row["pixels"]) for row in read_rows(run)])
+    first = (
+        f"model.py:load was fooled on 8 of the 8 images that it got right, with a median of {median:g} of 144 pixels"
+    )
+    assert outcome.out.startswith(first)
+    assert first in words(run / "report.html")
+    assert "Clean accuracy: 100.0% (67.6% to 100.0%) on 8 images" in outcome.out
+    assert "ℓ2" not in outcome.out
     assert "upper bound on robustness" in outcome.out
     assert {"run.json", "results.csv", "summary.json", "report.html", "images"} <= {p.name for p in run.iterdir()}
     for row, image, label in zip(read_rows(run), *batch, strict=True):
@@ -81,6 +89,8 @@ def test_several_methods_end_with_the_best_per_image(tmp_path, attack):
     assert settings["methods"]["atos"]["settings"]["step_size"] == 0.01
     best = [min(int(row["pixels"]) or 999 for row in rows[at : at + 2]) for at in range(0, 16, 2)]
     assert re.search(rf"best per image +pixels +8/8 .* {np.mean(best):.2f} ", outcome.out)
+    l2, linf = (np.mean([float(row[norm]) for row in rows[::2]]) for norm in ("l2", "linf"))
+    assert re.search(rf"ℓ2 +ℓ∞ .*\nauto .* {l2:.3g} +{linf:.3g} ", outcome.out)
 
 
 def test_random_targets_depend_on_the_image_and_not_on_the_batch(tmp_path, attack):
@@ -178,6 +188,9 @@ def test_an_exhaustive_search_states_its_cost_and_adds_its_bound(tmp_path, attac
         ("--max-change 8/0", "give a number"),
         ("--budget -1", "at least 0"),
         ("--budget many", "--budget"),
+        ("--budget 1,000", "write 1000"),
+        ("--budget 1,2.5", "whole number"),
+        ("--budget 1,3 --queries 100", "give one budget"),
         ("--batch-size 0", "at least 1"),
         ("--limit 0", "at least 1"),
         ("--target 4", "0 to 3"),

@@ -61,7 +61,8 @@ def test_a_gate_that_is_stopped_goes_on_and_loses_no_row(tmp_path, command, monk
     calls = iter([usual, lambda *_: (_ for _ in ()).throw(KeyboardInterrupt), usual])
     monkeypatch.setattr(auto.Auto, "run", lambda *arguments: next(calls)(*arguments))
     assert command(f"{options} --fail-under 0.25").status == 130
-    assert command(options).status == 0
+    assert "Left by" in command(options).out  # The gate's search has not taken every image yet.
+    assert "Failed" in command(f"{options} --fail-under 0.25").out
     assert read_rows(tmp_path / "run")[::2] == rows
     assert pinprick_command("verify", tmp_path / "run").status == 0
 
@@ -127,6 +128,13 @@ def test_a_search_that_shows_nothing_does_not_pass_the_gate(command, budget, bod
 def test_the_gate_faces_the_threat_that_was_asked_for(tmp_path, command, options, structure):
     command(f"{options} --steps 5 --budget 30 --fail-under 0")
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["methods"]["auto"]["structure"] == structure
+
+
+def test_a_search_for_elements_does_not_vouch_for_pixels(tmp_path, command):
+    assert "Accuracy with at most 2 elements" in command("--method ead --steps 5 --budget 2 --fail-under 0").out
+    assert "Accuracy" not in command("--method spgd --steps 5 --budget 2").out
+    assert "Accuracy with at most 2 pixels" in command("--method spgd --steps 5 --budget 2 --fail-under 0").out
+    assert pinprick.read_run(tmp_path / "run").attacks["auto-gate"].structure == "pixel"
 
 
 def test_steps_that_cut_the_search_on_scores_short_are_not_full_effort(tmp_path, net, batch, monkeypatch):

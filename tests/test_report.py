@@ -37,8 +37,8 @@ def test_a_real_run_shows_its_saved_pixels_exactly(net, batch, tmp_path):
         assert len(embedded) == len(paths) > 8
         for code, path in zip(embedded, paths, strict=True):
             assert np.array_equal(Image.open(io.BytesIO(base64.b64decode(code))), Image.open(run.folder / path))
-    order = ["Clean accuracy", "training mode", "What each method left", "best per image", "Which classes turn",
-             "Where the changes fall", "percentile of the saliency map", "all 16 results"]  # fmt: skip
+    order = ["was fooled on", "training mode", "all 16 results", "Clean accuracy", "What each method left",
+             "Which classes turn", "Where the changes fall", "percentile of the saliency map"]  # fmt: skip
     places = [words(run.folder / "report.html").index(phrase) for phrase in order]
     assert places == sorted(places)
     assert save_picture(run.folder, tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
@@ -60,6 +60,28 @@ def test_the_headline_shows_the_fall(tmp_path):
     several, one = (made_up_run(tmp_path / str(count), [{"pixels": 21}] * count) for count in (2, 1))
     assert "Accuracy at 50 pixels 0%" in words(write_report([several]))
     assert "After dog confidence 60.0% Pixels changed 21 of 64" in words(write_report([one]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "said"),
+    [
+        (
+            [{"pixels": 2}, {"pixels": 5}, {"status": "failure"}, {"status": "misclassified"}],
+            {"budget": 6},
+            "was fooled on 2 of the 3 images that it got right within a budget of 6 pixels, with a median of 3.5 of 64 "
+            "pixels changed.* On images like these, 21% to 94% would fall.* pinprick verify 'my run'",
+        ),
+        ([{}], {}, "was fooled on this image, with 1 of 64 pixels changed.* One image says little"),
+        ([{"status": "failure"}] * 2, {"max_change": 0.2}, "on 0 of the 2 images.* by up to 51/255. On images"),
+        ([{"status": "inconclusive"}] * 2, {}, "The search showed nothing about .* nothing about robustness"),
+        ([{}, {"status": "inconclusive"}], {}, "or more, since the search was inconclusive on 1 image"),
+        ([{"status": "misclassified"}] * 2, {}, "got every image wrong. That says nothing about robustness"),
+    ],
+)
+def test_the_page_opens_with_its_finding(tmp_path, rows, settings, said):
+    assert re.search(
+        said, words(write_report([made_up_run(tmp_path / "my run", rows, **settings)])).split("This page")[0]
+    )
 
 
 def test_a_budget_gives_dots_and_no_curve(tmp_path):

@@ -63,13 +63,16 @@ def shown(page, what):
 
 def test_filters_combine_and_sorting_puts_unchanged_images_last(visit, report):
     page = visit(report)
-    assert len(shown(page, "size")) == 24
-    page.get_by_role("button", name="Show more").click()
+    assert len(shown(page, "size")) == 6
+    assert page.locator(".card img").first.bounding_box()["width"] > 150
+    for _ in range(2):
+        page.get_by_role("button", name="Show more").click()
     assert len(shown(page, "size")) == 40
     page.select_option("[data-filter=method]", label="jsma")
     sizes = sorted(21 + (7 * index) % 20 for index in range(20) if index not in (3, 4))
     for order, expected in (("Smallest first", sizes), ("Largest first", sizes[::-1])):
         page.select_option("#sort", label=order)
+        page.get_by_role("button", name="Show more").click()
         assert list(map(int, shown(page, "size"))) == [*expected, 0, 0]
     page.select_option("[data-filter=class]", label="fox")
     assert sorted(shown(page, "status")) == ["misclassified", *["success"] * 5]

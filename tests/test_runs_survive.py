@@ -109,7 +109,7 @@ def test_a_full_disk_stops_with_one_line_and_the_run_goes_on_later(tmp_path, com
     assert_as_if_undisturbed(tmp_path, command)
 
 
-def test_another_job_is_refused_by_name_and_changes_nothing(tmp_path, net, command):
+def test_another_model_data_or_threat_is_refused_by_name_and_changes_nothing(tmp_path, net, command):
     pinprick_command(*command(), "--limit", 2)
     before = files_in(tmp_path / "run")
     np.savez(tmp_path / "other.npz", images=as_bytes(IMAGES.flip(0)), labels=LABELS)
@@ -122,17 +122,16 @@ def test_another_job_is_refused_by_name_and_changes_nothing(tmp_path, net, comma
         "answers": command(model=same_weights),
         "the data (the run has other images": command(data="other.npz"),
         "labels": [*command(), "--labels", tmp_path / "labels.npy"],
-        "seed (0 in the run, 1 now)": [*command(), "--seed", 1],
         "budget (none in the run, 3 now)": [*command(), "--budget", 3],
-        "auto steps (10 in the run, 11 now)": command(steps=11),
-        "auto target (random in the run, best now)": command(target="best"),
-        "methods (auto in the run, atos now)": [*command(), "--method", "atos"],
+        "structure (pixel in the run, region now)": [*command(), "--structure", "region"],
+        "structure (pixel in the run, element now)": [*command(), "--structure", "element", "--method", "atos"],
+        "max_change (none in the run": [*command(), "--max-change", 0.5],
+        "target (random in the run, best now)": command(target="best"),
         "mean (none in the run": [*command(), "--mean", 0.1, "--std", 1],
     }
     for difference, words in others.items():
         outcome = pinprick_command(*words, "--limit", 2)
         assert (outcome.status, difference in outcome.err) == (2, True), outcome.err
-    assert "--limit (2 images in the run, 12 now)" in pinprick_command(*command()).err
     assert pinprick_command(*command(), "--limit", 2).status == 0
     assert files_in(tmp_path / "run") == before
 

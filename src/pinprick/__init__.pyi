@@ -13,6 +13,7 @@ from .driver.attacker import Attacker as Attacker
 from .driver.attacker import attack as attack
 from .driver.exhaustive import ExhaustiveResult as ExhaustiveResult
 from .driver.exhaustive import exhaustive as exhaustive
+from .driver.function_attack import from_adv_lib as from_adv_lib
 from .errors import InconclusiveError as InconclusiveError
 from .errors import InputError as InputError
 from .hardening.pipeline import Hardened as Hardened

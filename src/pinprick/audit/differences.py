@@ -1,30 +1,33 @@
-"""The manifest of the present job, and what keeps it from going on in a stored run."""
+"""The manifest of the present job, and what makes its model or threat another than a stored run's."""
 
-import hashlib
-import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
 import torch
 
 import pinprick
+from pinprick.audit.alignment import described_data
 from pinprick.audit.identity import OTHER_DEVICE, SAME_DEVICE, changed_answer, described_model, model_difference
 from pinprick.audit.plan import Plan
 from pinprick.errors import InputError
 from pinprick.runs.files import inside
-from pinprick.runs.manifest import ClassesRecord, DataRecord, Manifest, Settings
+from pinprick.runs.manifest import ClassesRecord, Manifest, Settings
 from pinprick.runs.stored import Run
 from pinprick.sources.feed import Feed
 from pinprick.sources.models import LoadedModel
 
 _DIFFERENCES_NAMED = 6
+# A run holds one value of each other setting for all its attacks, so a command must give the same.
+_SHARED_BY_ATTACKS = [
+    name
+    for name in Settings.__struct_fields__
+    if name not in ("methods", "seed", "exhaustive", "structure", "explanation", "budget", "smaller_budgets")
+]
 
 
 def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int) -> Manifest:
-    labels = hashlib.sha256(json.dumps(feed.labels).encode()).hexdigest() if feed.labels else None
     return Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={
@@ -33,14 +36,7 @@ def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int) -> Mani
             "python": platform.python_version(),
         },
         model=described_model(model, feed.shape),
-        data=DataRecord(
-            name=feed.name,
-            images=len(feed),
-            shape=feed.shape,
-            sha256=feed.sha256,
-            labels=feed.labels_from,
-            labels_sha256=labels,
-        ),
+        data=described_data(feed),
         settings=plan.described(),
         batch=batch,
         batch_size=model.probed.batch_size,
@@ -50,10 +46,9 @@ def new_manifest(plan: Plan, model: LoadedModel, feed: Feed, batch: int) -> Mani
 
 
 def check_reusable(run: Run, present: Manifest, model: LoadedModel) -> None:
-    """Refuse a stored run unless it is the present job, is whole, and the model still gives its answers."""
+    """Refuse a stored run unless it has the present model and limits, is whole, and the model repeats its answers."""
     slack = SAME_DEVICE if run.manifest.device == present.device == "cpu" else OTHER_DEVICE
-    if found := list(_differences(run.manifest, present, slack))[:_DIFFERENCES_NAMED]:
-        raise InputError(f"{run.folder} holds a run that differs in {'; '.join(found)}. Name another --out.")
+    refuse(run, _differences(run.manifest, present, slack))
     for path in {path for record in run.records for path in (record.original, record.adversarial)}:
         if not inside(run.folder, path).is_file():
             raise InputError(f"{run.folder} is damaged: it has lost {path}. Restore it, or name another --out.")
@@ -66,37 +61,27 @@ def _differences(stored: Manifest, present: Manifest, slack: float) -> Iterator[
         yield difference
     elif stored.model.code_sha256 != present.model.code_sha256:
         yield f"the model's code (the run has {stored.model.name})"
-    yield from _changes("size", stored.model.size, present.model.size)
-    before, now = stored.data, present.data
-    if before.images != now.images:
-        yield f"the data or --limit ({before.images:,} images in the run, {now.images:,} now)"
-    elif (before.sha256, before.shape) != (now.sha256, now.shape):
-        yield f"the data (the run has other images, from {before.name})"
-    elif before.labels_sha256 != now.labels_sha256:
-        yield "the data's labels"
-    yield from _changes("", _chosen(stored.settings), _chosen(present.settings))
+    yield from changes("size", stored.model.size, present.model.size)
+    yield from changes("the data's shape", stored.data.shape, present.data.shape)
+    before, now = stored.settings, present.settings
+    if before.explanation != now.explanation:
+        yield f"its kind (the run is an {'explanation' if before.explanation else 'audit'})"
+    yield from changes("budget", before.budgets, now.budgets)
+    for name in _SHARED_BY_ATTACKS:
+        yield from changes(name, getattr(before, name), getattr(now, name))
 
 
-def _chosen(settings: Settings) -> dict[str, Any]:
-    """What the user chose. A gate's attack is left out, so that a run may be given with a gate and without one."""
-    methods = {
-        name: msgspec.structs.replace(each, full_effort=False)
-        for name, each in settings.methods.items()
-        if not each.gate
-    }
-    return dict(msgspec.to_builtins(msgspec.structs.replace(settings, methods=methods)))
+def refuse(run: Run, differences: Iterable[str]) -> None:
+    """Raise if there is any difference."""
+    if found := list(dict.fromkeys(differences))[:_DIFFERENCES_NAMED]:
+        raise InputError(f"{run.folder} holds a run that differs in {'; '.join(found)}. Name another --out.")
 
 
-def _changes(name: str, before: Any, now: Any) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict) and (name != "methods" or before.keys() == now.keys()):
-        # A setting that one of the two lacks came or went with a release.
-        for key in (key for key in before if key in now):
-            owner = "" if name in ("", "methods") else name
-            yield from _changes(owner if key == "settings" else f"{owner} {key}".strip(), before[key], now[key])
-    elif before != now:
+def changes(name: str, before: Any, now: Any) -> Iterator[str]:
+    if before != now:
         yield f"{name} ({_short(before)} in the run, {_short(now)} now)"
 
 
 def _short(value: Any) -> str:
-    text = ", ".join(value) if isinstance(value, dict) else "none" if value is None else str(value)
+    text = "none" if value in (None, []) else ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= 60 else f"{text[:12]}..."

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from pinprick.audit.plan import Plan, named_methods, target_for
+from pinprick.audit.alignment import reaching_run
+from pinprick.audit.plan import Attack, Plan, budgets_in, named_methods, target_for
 from pinprick.audit.runner import carry_out
 from pinprick.core.classifier import Model
 from pinprick.core.inputs import Mask, as_count, check_keywords
-from pinprick.core.method import Method
 from pinprick.core.problem import Quota
 from pinprick.driver.options import Options, Target
 from pinprick.errors import InputError
@@ -48,34 +48,39 @@ def evaluate(
     model: Model | str,
     data: object,
     out: str | Path,
-    method: str | Method | Sequence[str | Method] = "auto",
+    method: Attack | Sequence[Attack] = "auto",
     structure: str | None = None,
     target: Target | str = None,
     max_change: float | None = None,
-    budget: int | None = None,
+    budget: int | Sequence[int] | None = None,
     mask: Mask | str | Path | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Run:
-    """Attack a stream of images, and write the results to a folder. The same call continues an unfinished run.
+    """Attack a stream of images, and write the results to a folder.
+
+    If `out` holds a run of the same model, data and threat, only the missing work is done, and the run gains it.
 
     Args:
         model: A module or a function from images in [0, 1] to class scores, or a MODEL such as "timm:resnet18".
         data: A `Dataset`, a `DataLoader`, a tensor, a pair of images and labels, or paths and globs.
         out: The RUN folder.
-        method: A name or a settings object, or a list of them.
+        method: A name, a settings object, a function in Adversarial Library's form, "FILE.py:NAME" for either of
+            those two, or a list of them.
+        budget: As for `attack`, or a list, for the accuracy at each.
         target: As for `attack`, or a class name.
         mask: An array that broadcasts to one image, or the path of a mask file.
-        structure, max_change, budget, steps, batch_size, seed: As for `attack`.
+        structure, max_change, steps, batch_size, seed: As for `attack`.
         options: See `RunOptions`.
 
     Returns:
         The finished run, with its `summary`, `records` and `folder`.
 
     Raises:
-        InputError: The model, the data or an option is wrong, or `out` holds another job or a damaged run.
+        InputError: The model, the data or an option is wrong, or `out` holds a damaged run, or one of another
+            model, data or threat.
     """
     check_keywords("evaluate", options, RunOptions)
     methods, jpeg, queries = (
@@ -83,12 +88,9 @@ def evaluate(
         as_count(options.get("jpeg"), "jpeg", 1),
         as_count(options.get("queries"), "queries", _FEWEST_QUERIES),
     )
-    if queries is not None and options.get("gate"):
-        raise InputError(
-            "--fail-under runs auto at its full effort, which --queries would cut short: give one of them."
-        )
+    budgets, folder = budgets_in(budget), Path(out).expanduser()
     loaded = open_model(model, options, batch_size, options.get("guide"))
-    feed = open_data(data, loaded, options, options.get("space") or _usual_space(Path(out).expanduser(), options))
+    feed = open_data(data, loaded, reaching_run(folder, options), options.get("space") or _usual_space(folder, options))
     if jpeg is not None and (jpeg > 100 or feed.shape[0] not in (1, 3)):
         raise InputError(
             f"jpeg is {jpeg}, for images of {feed.shape[0]} channels: give a quality from 1 to 100, for grey or RGB."
@@ -98,15 +100,13 @@ def evaluate(
     plan = Plan({
         name: Options(
             method=chosen, structure=structure, target=aim, confidence=options.get("confidence"),
-            max_change=max_change, budget=budget, mask=allowed, seed=seed, quota=quota,
+            max_change=max_change, budget=max(budgets, default=None), mask=allowed, seed=seed, quota=quota,
         )
         for name, chosen in methods.items()
-    }, space=feed.space, jpeg=jpeg, queries=queries, guide=loaded.guide_name)  # fmt: skip
+    }, tuple(budgets[:-1]), limit=options.get("limit"), gate=options.get("gate", False),
+       space=feed.space, jpeg=jpeg, queries=queries, guide=loaded.guide_name)  # fmt: skip
     plan = plan.with_exhaustive() if options.get("exhaustive") else plan
-    return carry_out(
-        plan, loaded, feed, out, form=options.get("form"), gate=options.get("gate", False),
-        allow_chance=options.get("allow_chance", False),
-    )  # fmt: skip
+    return carry_out(plan, loaded, feed, out, form=options.get("form"), allow_chance=options.get("allow_chance", False))
 
 
 def _usual_space(out: Path, options: RunOptions) -> str | None:

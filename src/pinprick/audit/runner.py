@@ -1,27 +1,30 @@
 """Carrying out a plan into a RUN folder, alone or beside other processes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pinprick
 from pinprick.analysis.interpretability import add_saliency
 from pinprick.audit import trust
+from pinprick.audit.alignment import aligned
 from pinprick.audit.chance import check_accuracy
 from pinprick.audit.differences import check_reusable, new_manifest
+from pinprick.audit.growth import growth
 from pinprick.audit.plan import Plan
 from pinprick.audit.worker import Worker
 from pinprick.core.engine import batch_size_for
 from pinprick.core.inputs import as_images
+from pinprick.driver.attacker import Attacker
 from pinprick.driver.exhaustive import describe_cost
 from pinprick.errors import InputError
 from pinprick.report import write_report
 from pinprick.runs.checksums import altered
-from pinprick.runs.files import DETECTION, REPORT, SALIENCY
+from pinprick.runs.files import DERIVED, DETECTION, REPORT, as_json, checksum
 from pinprick.runs.records import EXHAUSTIVE
-from pinprick.runs.store import Store
+from pinprick.runs.store import Store, Work
 from pinprick.runs.stored import Run, read_manifest, read_run
 from pinprick.sources.feed import Feed
 from pinprick.sources.models import LoadedModel
@@ -35,40 +38,31 @@ _MOST_PIXELS_HELD = 50_000_000  # The photos of one stored batch are in memory t
 
 
 def carry_out(
-    plan: Plan,
-    model: LoadedModel,
-    feed: Feed,
-    out: str | Path,
-    *,
-    form: str | None = None,
-    gate: bool = False,
-    allow_chance: bool = False,
+    plan: Plan, model: LoadedModel, feed: Feed, out: str | Path, *, form: str | None = None, allow_chance: bool = False
 ) -> Run:
-    """Begin or continue the run, and return it once it is complete and has its report.
-
-    With `gate`, the run gains `auto` at its default effort unless it has it.
-    """
-    store, worker = Store(Path(out).expanduser()), Worker(plan, model, form)
-    if not store.begun:
+    """Begin the run, or add to it what it lacks of the plan. Returns it once it is complete and has its report."""
+    store, attacker = Store(Path(out).expanduser()), Attacker(model.probed, form=form)
+    if not store.begun or len(feed) > read_manifest(store.folder).data.images:
         check_accuracy(feed, model, allow_chance, frugal=plan.queries is not None)
     present = new_manifest(plan, model, feed, _stored_batch(plan, model, feed))
-    run = store.open(present)
-    check_reusable(run, present, model)
-    attacks = run.attacks.values()
-    if any(attack.gate for attack in attacks) or (gate and not any(attack.full_effort for attack in attacks)):
-        worker.plan = plan.with_gate()
-    added = {name: attack for name, attack in worker.plan.described().methods.items() if attack.gate}
+    check_reusable(store.open(present), present, model)
+    command = checksum(as_json([present.settings, plan.gate, min(plan.limit or len(feed), len(feed))]))[:16]
+    with _continuable(), store.turn(command):
+        run = store.stored()
+        plan, feed = aligned(run, store.digests(), plan, feed)
+        plan, work = growth(run, present, plan, feed)
+        store.reopen(run, work)
     try:
-        store.reopen(present, added, plan.mask)
-        trust.remember(model, read_manifest(store.folder).model)
-        store.publish()
-        _finish(store, worker, feed)
-        store.publish()
-        with store.lock():
-            run = read_run(store.folder)
-            if altered(run.folder, (REPORT, SALIENCY, DETECTION)) or not (run.folder / REPORT).exists():
-                add_saliency(run, model)
-                write_report([run.folder])
+        with _continuable():
+            trust.remember(model, read_manifest(store.folder).model)
+            _announce(run, work)
+            _finish(store, Worker(plan, model, attacker, work, run), feed)
+            store.publish()
+            with store.lock():
+                run = read_run(store.folder)
+                if altered(run.folder, DERIVED) or not (run.folder / REPORT).exists():
+                    add_saliency(run, model)
+                    write_report([run.folder])
     except InputError:
         store.withdraw()
         raise
@@ -77,10 +71,30 @@ def carry_out(
             store.publish()
         tell(f"Interrupted. {_CONTINUES}")
         raise
+    finally:
+        store.leave()
+    return run
+
+
+@contextmanager
+def _continuable() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         error.add_note(f"({_CONTINUES})")
         raise
-    return run
+
+
+def _announce(run: Run, work: Work) -> None:
+    if rank_and_world_size()[0] != 0:
+        return
+    images, left = work.manifest.data.images, set[int]().union(*work.missing.values())
+    if run.records and (added := [name for name in work.missing if name not in run.attacks]):
+        tell(f"{run.folder} keeps its {counted(len(run.records), 'row')}, and gains {', '.join(added)}.")
+    elif len(left) < images:
+        tell(f"{run.folder} already holds {images - len(left):,} of {counted(images, 'image')}.")
+    if work.outdates_detection and (run.folder / DETECTION).exists():
+        tell("Note: The detectors' figures do not cover the new rows, and are removed: run `pinprick detect` again.")
 
 
 def _stored_batch(plan: Plan, model: LoadedModel, feed: Feed) -> int:
@@ -94,11 +108,9 @@ def _stored_batch(plan: Plan, model: LoadedModel, feed: Feed) -> int:
 def _finish(store: Store, worker: Worker, feed: Feed) -> None:
     (rank, world_size), stored, pending = rank_and_world_size(), read_manifest(store.folder), store.pending()
     size, plan, model = stored.batch, worker.plan, worker.model
-    left = sum(min(size, len(feed) - start) for start in pending)
+    left = sum(worker.count(range(start, start + size)) for start in pending)
     if worker.attacker.form is None and stored.device == model.device.type:
         worker.attacker.form = stored.form
-    if rank == 0 and left < len(feed):
-        tell(f"{store.folder} already holds {len(feed) - left:,} of {counted(len(feed), 'image')}.")
     if not pending:
         return
     if (begun_with := stored.versions.get("pinprick")) != pinprick.__version__:
@@ -106,7 +118,7 @@ def _finish(store: Store, worker: Worker, feed: Feed) -> None:
             f"The run was begun with Pinprick {begun_with} and continued with {pinprick.__version__}, whose methods "
             "may find other sizes. For figures that can be repeated, make it again in one version."
         )
-    if rank == 0 and EXHAUSTIVE in plan.attacks and not store.earlier(pending[0]):
+    if rank == 0 and worker.missing.get(EXHAUSTIVE):
         tell(
             describe_cost(
                 model.probed, as_images(feed.spread(8).images.to(model.device)), plan.attacks[EXHAUSTIVE], left
@@ -151,7 +163,7 @@ def _sweep(
         for batch in feed.batches(size, starts):
             if (lock := store.claim(batch.start, wait)) is None:
                 continue
-            count = len(batch.indices) + len(batch.skipped)
+            count = worker.count(range(batch.start, batch.start + size))
 
             def progress(share: float, count: int = count, writing: Future[None] | None = writing) -> None:
                 if writing is not None and writing.done():
@@ -160,7 +172,7 @@ def _sweep(
 
             try:
                 batch.tell_of_skipped()
-                part, images = worker.work(batch, store.earlier(batch.start), progress)
+                part, images = worker.work(batch, progress)
                 if writing is not None:
                     writing.result()
             except BaseException:

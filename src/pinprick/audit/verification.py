@@ -14,7 +14,7 @@ from pinprick.core.engine import batch_size_for
 from pinprick.driver.photos import mask_on
 from pinprick.errors import InputError
 from pinprick.runs.checksums import altered
-from pinprick.runs.files import DETECTION, MASK, REPORT, RESULTS, SALIENCY, SUMMARY, existing, read_json
+from pinprick.runs.files import DERIVED, MASK, REPORT, RESULTS, SUMMARY, existing, read_json
 from pinprick.runs.manifest import FORMAT
 from pinprick.runs.png import digest
 from pinprick.runs.records import Record
@@ -32,7 +32,7 @@ def faults_of(run: Run, model: LoadedModel, progress: Callable[[float], None] = 
         faults = list(_result_faults(run, model, progress))
         # The other files follow from the rows, so against false rows they say nothing.
         yield from faults or findings_faults(run, model, lambda share: progress(share * len(run.records)))
-        if not faults and (run.folder / REPORT).exists() and altered(run.folder, (REPORT, SALIENCY, DETECTION)):
+        if not faults and (run.folder / REPORT).exists() and altered(run.folder, DERIVED):
             yield f"{REPORT} was altered, or shows other figures than the run holds: `pinprick report` writes it anew."
     except InputError as error:
         yield str(error)

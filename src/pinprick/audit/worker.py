@@ -1,55 +1,89 @@
 """One batch through every attack of a plan, into rows and images."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from pinprick.audit.plan import Plan
+from pinprick.audit.plan import Plan, folder_of
 from pinprick.core.codec import Pixels
 from pinprick.core.result import Result
 from pinprick.core.threat import to_bytes
 from pinprick.driver.attacker import Attacker
-from pinprick.driver.exhaustive import ExhaustiveResult, with_bounds
+from pinprick.driver.exhaustive import with_bounds
 from pinprick.driver.options import Options
 from pinprick.driver.photos import PhotoAttacker
 from pinprick.runs.manifest import Skipped
 from pinprick.runs.png import digest
-from pinprick.runs.records import EXHAUSTIVE, SIZES, Record
-from pinprick.runs.store import Part
+from pinprick.runs.records import DOUBTED, EXHAUSTIVE, SIZES, Record
+from pinprick.runs.store import Part, Work
+from pinprick.runs.stored import Run
 from pinprick.sources.feed import Batch
 from pinprick.sources.models import LoadedModel
 from pinprick.text.words import printable
 
 _LONGEST_NOTE = 500
+_SETTLED = ("success", "misclassified")  # A larger budget would change nothing for these.
 _FOLDERS = re.compile(r"""(?<![\w./])(?:[A-Za-z]:)?[/\\](?:[^/\\'"\s][^/\\'"\n]*[/\\]+)+""")
 Progress = Callable[[float], None]
 
 
 class Worker:
-    def __init__(self, plan: Plan, model: LoadedModel, form: str | None) -> None:
-        self.plan, self.model, self.attacker = plan, model, Attacker(model.probed, form=form)
+    def __init__(self, plan: Plan, model: LoadedModel, attacker: Attacker, work: Work, stored: Run) -> None:
+        self.plan, self.model, self.attacker, self.missing = plan, model, attacker, work.missing
+        self.proofs = {record.index: record for record in stored.rows(EXHAUSTIVE)}
+        self.attacks = work.manifest.settings.methods
         self.remarks = list(model.remarks)  # They join the diagnostics of every batch.
 
-    def work(self, batch: Batch, earlier: list[Record], progress: Progress) -> tuple[Part, dict[str, Pixels]]:
-        """The batch's part, and its images by path. The methods that have rows in `earlier` are not run again."""
+    def count(self, indices: Iterable[int]) -> int:
+        """How many of these images some attack has yet to take."""
+        return sum(any(index in missing for missing in self.missing.values()) for index in indices)
+
+    def work(self, batch: Batch, progress: Progress) -> tuple[Part, dict[str, Pixels]]:
+        """The rows that the batch lacks, as a part, and their images by path."""
         part = Part([], [Skipped(index, name, str(error)) for index, name, error in batch.skipped], [*self.remarks], {})
-        records, images, done = list(earlier), dict[str, Pixels](), {record.method for record in earlier}
-        attacks = {name: options for name, options in self.plan.attacks.items() if batch.indices and name not in done}
-        for stage, (name, options) in enumerate(attacks.items()):
-            self.attacker.progress = lambda share, stage=stage: progress((stage + share) / len(attacks))  # type: ignore[misc]
-            if isinstance(options.target, list):
-                options = replace(options, target=[options.target[index] for index in batch.indices])
-            for rows, result, files in self._attacked(batch, options):
-                records += self._rows(name, result, batch, rows, files, images)
-                part.diagnostics += map(_for_storing, result.diagnostics)
+        records, images = dict[tuple[int, str], Record](), dict[str, Pixels]()
+        # Budgets rise, so an image that has fallen is done, and each other one gets a whole search at each budget.
+        stages = [
+            (name, replace(options, budget=budget))
+            for name, options in self.plan.attacks.items()
+            if not self.missing[name].isdisjoint(batch.indices)
+            for budget in (*(() if name == EXHAUSTIVE else self.plan.smaller_budgets), options.budget)
+        ]
+        for stage, (name, options) in enumerate(stages):
+            self.attacker.progress = lambda share, stage=stage: progress((stage + share) / len(stages))  # type: ignore[misc]
+            wanted = self.missing[name].intersection(batch.indices)
+            done = {index for index in wanted if (row := records.get((index, name))) and row.status in _SETTLED}
+            for record in self._searched(name, _only(batch, wanted - done), options, part, images):
+                records[record.index, name] = _after(records.get((record.index, name)), record)
+        part.rows = [self._bounded(record).cells() for record in records.values()]
+        return part, images
+
+    def _searched(
+        self, name: str, batch: Batch, options: Options, part: Part, images: dict[str, Pixels]
+    ) -> Iterator[Record]:
+        """The rows of one search. What else it gives is added to `part` and `images`."""
+        if not batch.indices:
+            return
+        if isinstance(options.target, list):
+            options = replace(options, target=[options.target[index] for index in batch.indices])
+        for rows, result, files in self._attacked(batch, options):
+            records = self._rows(name, result, batch, rows, files, images)
+            part.diagnostics += map(_for_storing, result.diagnostics)
             if name == EXHAUSTIVE:
-                records = _bounded(records, batch, with_bounds(result, options))
+                searched = with_bounds(result, options)
+                for record, bound, ruled_out in zip(
+                    records, searched.lower_bound.tolist(), searched.ruled_out, strict=True
+                ):
+                    self.proofs[record.index] = replace(record, lower_bound=bound, ruled_out=ruled_out)
             elif result.forwards.any():
                 self.attacker.form = result.form  # The whole run has one form, as when it is continued.
                 part.search = {"device": self.model.device.type, "form": result.form, "loop": _for_storing(result.loop)}
-        part.rows = [record.cells() for record in records]
-        return part, images
+            yield from records
+
+    def _bounded(self, record: Record) -> Record:
+        proof = self.proofs.get(record.index)
+        return record if proof is None else record.bounded_by(proof, self.attacks[EXHAUSTIVE].structure)
 
     def _attacked(self, batch: Batch, options: Options) -> Iterator[tuple[list[int], Result, list[Pixels]]]:
         """For each group of images that were attacked together: their rows in the batch, result and files."""
@@ -77,9 +111,7 @@ class Worker:
         for row, at in enumerate(rows):
             index = batch.indices[at]
             original = f"images/original/{index:06d}.png"
-            changed = (
-                f"images/{self.plan.folder_of(name)}/{index:06d}.png" if result.status[row] == "success" else original
-            )
+            changed = f"images/{folder_of(name)}/{index:06d}.png" if result.status[row] == "success" else original
             images |= {changed: files[row], original: batch.pixels[at]}
             record = Record(
                 **{column: value[row] for column, value in values.items()},
@@ -93,17 +125,29 @@ class Worker:
         return records
 
 
-def _bounded(records: list[Record], batch: Batch, searched: ExhaustiveResult) -> list[Record]:
-    """Every row, with what the exhaustive search proved about its image."""
-    proofs = dict(zip(batch.indices, zip(searched.lower_bound.tolist(), searched.ruled_out, strict=True), strict=True))
-    complete = searched.structure == "element"
-    return [
-        replace(
-            record, lower_bound=bound, ruled_out=ruled_out, proved_minimal=complete and record.elements == bound > 0
-        )
-        for record in records
-        for bound, ruled_out in [proofs[record.index]]
-    ]
+def _only(batch: Batch, indices: set[int]) -> Batch:
+    rows = [row for row, index in enumerate(batch.indices) if index in indices]
+    return replace(
+        batch,
+        indices=[batch.indices[row] for row in rows],
+        names=[batch.names[row] for row in rows],
+        pixels=[batch.pixels[row] for row in rows],
+        labels=None if batch.labels is None else batch.labels[rows],
+    )
+
+
+def _after(earlier: Record | None, record: Record) -> Record:
+    """One row for an image's searches at rising budgets: the last one's result, at the cost of them all."""
+    if earlier is None:
+        return record
+    doubted = record.status == "success" and earlier.status == "inconclusive"
+    return replace(
+        record,
+        forwards=earlier.forwards + record.forwards,
+        backwards=earlier.backwards + record.backwards,
+        seconds=_rounded(earlier.seconds + record.seconds),
+        note=DOUBTED + earlier.note if doubted else record.note,
+    )
 
 
 def _for_storing(text: str) -> str:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from pinprick.runs.stored import Run
 
 Methods = Annotated[
-    list[str] | None, option("--method", "NAME", "From `pinprick methods`; repeat for several. Default: auto.")
+    list[str] | None,
+    option("--method", "NAME", "From `pinprick methods`, or your own FILE.py:NAME; repeat for several. Default: auto."),
 ]
 Settings = Annotated[
     list[str] | None, option("--set", "KEY=VALUE", "A method's setting; METHOD.KEY=VALUE for one of several.")
@@ -70,6 +71,7 @@ def attack(
     seed: options.Seed = 0,
 ) -> None:
     """Find the smallest change that fools a model on each image, and write a run."""
+    budgets = options.counts(budget, "--budget")
     least, largest = _least_accuracy(fail_under, budget), options.fraction(max_change, "--max-change")
 
     from pinprick.audit.evaluation import evaluate
@@ -77,11 +79,12 @@ def attack(
     from pinprick.cli.results import show_results
     from pinprick.cli.settings import with_settings
 
-    names = [name for given in method or ["auto"] for name in given.split(",")]
-    methods = with_settings(list(named_methods(names, steps).values()), settings or [])
+    methods = with_settings(
+        list(named_methods(options.method_names(method or ["auto"]), steps).values()), settings or []
+    )
     run = evaluate(
         model, data, out, method=methods, structure=structure and structure.lower(), target=target, max_change=largest,
-        budget=budget, mask=mask, batch_size=batch_size, seed=seed, labels=labels, classes=classes, limit=limit,
+        budget=budgets, mask=mask, batch_size=batch_size, seed=seed, labels=labels, classes=classes, limit=limit,
         mean=mean, std=std, size=size, device=device, form=form, exhaustive=exhaustive, allow_chance=allow_chance,
         gate=least is not None, space=space and space.lower(), jpeg=jpeg, guide=guide, queries=queries,
         transform=transform,
@@ -93,7 +96,7 @@ def attack(
             _gate(run, least)
 
 
-def _least_accuracy(text: str | None, budget: int | None) -> float | None:
+def _least_accuracy(text: str | None, budget: str | None) -> float | None:
     least = options.fraction(text, "--fail-under")
     if least is not None and budget is None:
         raise InputError("--fail-under needs --budget K: it judges the accuracy with at most K pixels changed.")

@@ -1,10 +1,12 @@
 """The arguments and options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from pinprick.errors import InputError
 from pinprick.sources import typed
 
 
@@ -30,7 +32,7 @@ NamedModel = Annotated[
     option("--model", "MODEL", "The run's model. Code that came with a run is run only if you name it here."),
 ]
 Out = Annotated[
-    Path, option("--out", "RUN", "The folder for the results. The same command continues an unfinished run.")
+    Path, option("--out", "RUN", "The folder for the results. A run that is there gains only what it lacks.")
 ]
 Labels = Annotated[
     Path | None, option("--labels", "FILE", "A CSV file with the columns image and label, or an .npy file.")
@@ -54,13 +56,33 @@ Target = Annotated[
 ]
 MaxChange = Annotated[str | None, option("--max-change", "8/255", "A hard limit on any one value's change.")]
 Budget = Annotated[
-    int | None, option("--budget", "K", "Change at most K pixels or elements. Default: as few as possible.")
+    str | None,
+    option("--budget", "K", "Change at most K pixels or elements; 1,3,5 for several. Default: as few as possible."),
 ]
 Mask = Annotated[
     Path | None, option("--mask", "FILE", "A picture or .npy file, white or true where images may change.")
 ]
 AllowChance = Annotated[bool, typer.Option("--allow-chance", help="Go on even if clean accuracy is near chance.")]
 Steps = Annotated[int | None, option("--steps", "N", "Gradient evaluations per image. Default: the method's own.")]
+
+
+def method_names(given: list[str]) -> list[str]:
+    """Commas separate names, but for those in the path of a file that exists."""
+    return [name for each in given for name in ([each] if Path(each.rpartition(":")[0]).is_file() else each.split(","))]
+
+
+def counts(text: str | None, what: str) -> list[int] | None:
+    """Whole numbers, between commas, semicolons or spaces."""
+    if text is None:
+        return None
+    words = re.findall(r"[^\s,;]+", text)
+    if thousands := re.search(r"\d,0\d\d", text):
+        raise InputError(
+            f"{what} is {text!r}, and a comma separates two numbers: write {thousands[0].replace(',', '')}."
+        )
+    if not words or not all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
+        raise InputError(f"{what} is {text!r}: give a whole number, or several, as in 1,3,5.")
+    return [int(word) for word in words]
 
 
 def fraction(text: str | None, what: str) -> float | None:

@@ -1,18 +1,21 @@
 """A run, as the terminal shows it."""
 
 from pinprick.cli.terminal import say, say_table
+from pinprick.runs.conclusion import conclusion
 from pinprick.runs.files import REPORT
 from pinprick.runs.records import EXHAUSTIVE, Record
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import MethodFigures, best_records, size_of, unit_of
-from pinprick.text.words import counted
+from pinprick.text.words import counted, number
 
 _MOST_IMAGES_LISTED = 8
+# These care only for how many values change. Any other method may also keep the change faint.
+_COUNT_ALONE = {"auto", "jsma", "pgd0", "sigma-zero", "spgd", "sparse-rs", "one-pixel", EXHAUSTIVE}
 
 
 def show_results(run: Run) -> None:
     summary = run.figures
-    for line in summary.headline:
+    for line in [*conclusion(run, str(run.folder)), "", *summary.headline]:
         say(line)
     for line in summary.warnings + summary.diagnostics:
         say(f"Note: {line}")
@@ -20,8 +23,12 @@ def show_results(run: Run) -> None:
     rows = dict(summary.methods)
     if len(rows) > 1:
         rows["best per image"] = summary.best
-    header = ["method", "unit", "fooled", "success", "inconclusive", "median", "mean", "passes/image", "seconds"]
-    say_table([header, *([name, *_cells(figures)] for name, figures in rows.items())], left=2)
+    norms = any(attack.method not in _COUNT_ALONE or attack.code_sha256 for attack in run.attacks.values())
+    sizes = ["median", "mean", *(["ℓ2", "ℓ∞"] * norms)]
+    header = ["method", "unit", "fooled", "success", "inconclusive", *sizes, "passes/image", "seconds"]
+    say_table([header, *([name, *_cells(figures, norms)] for name, figures in rows.items())], left=2)
+    if norms:
+        say("ℓ2 and ℓ∞ are means. A method that minimises them changes more values, each by less.")
     if run.settings.exhaustive:
         say(_bounds(run))
     if summary.images <= _MOST_IMAGES_LISTED:
@@ -29,7 +36,6 @@ def show_results(run: Run) -> None:
         for record in best_records(run):
             say(f"{record.image}: {outcome(run, record)}")
     say()
-    say(summary.saved_files)
     say(f"Report: {run.folder / REPORT}")
 
 
@@ -46,7 +52,7 @@ def outcome(run: Run, record: Record) -> str:
     }[record.status]
 
 
-def _cells(figures: MethodFigures) -> list[str]:
+def _cells(figures: MethodFigures, norms: bool) -> list[str]:
     attacked, size = figures.attacked, f"{figures.unit}s"
     median, mean, rate = figures.median[size], figures.mean[size], figures.success_rate
     return [
@@ -56,6 +62,7 @@ def _cells(figures: MethodFigures) -> list[str]:
         f"{figures.inconclusive:,}",
         "-" if median is None else f"{median:g}",
         "-" if mean is None else f"{mean:.2f}",
+        *("-" if figures.mean[norm] is None else number(figures.mean[norm]) for norm in ("l2", "linf") * norms),
         f"{figures.forwards / max(attacked, 1):,.0f}",
         f"{figures.seconds:.1f}",
     ]

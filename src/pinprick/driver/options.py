@@ -16,6 +16,7 @@ from pinprick.core.outputs import Output
 from pinprick.core.problem import Quota
 from pinprick.core.structure import Structure
 from pinprick.core.threat import Threat
+from pinprick.driver.function_attack import from_adv_lib
 from pinprick.errors import InputError
 from pinprick.methods import check_support, method_named
 
@@ -91,7 +92,9 @@ class Options:
 
 
 def method_with(method: str | Method, steps: int | None) -> Method:
-    """A method by name or as settings, with `steps` in the place of its own."""
+    """A method by name, as settings or as a function of the user's, with `steps` in the place of its own."""
+    if callable(method) and not isinstance(method, Method | type):
+        method = from_adv_lib(method)
     method = method if isinstance(method, Method) else method_named(method)
     return method if steps is None else replace(method, steps=as_count(steps, "steps", 1))
 

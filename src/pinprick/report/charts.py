@@ -9,8 +9,7 @@ from pinprick.report.series import Series
 from pinprick.runs.files import SALIENCY
 from pinprick.runs.findings import read_findings
 from pinprick.runs.headline import NOT_MEASURED
-from pinprick.runs.records import EXHAUSTIVE
-from pinprick.runs.summary import interval, size_of, standing, unit_of
+from pinprick.runs.summary import budgets_of, interval, size_of, standing, unit_of
 
 Point = tuple[float, float]
 _MOST_BANDS = 4  # More intervals than this hide the curves.
@@ -38,7 +37,7 @@ class Chart:
 
 
 def accuracy_chart(everything: list[Series]) -> Chart:
-    """A step curve for a search for the smallest change, and dots where only one budget was tried in earnest."""
+    """A step curve for a search for the smallest change, and dots where only some budgets were tried in earnest."""
     unit = "element" if all(unit_of(series.run) == "element" for series in everything) else "pixel"
     budgets = sorted({point.budget for series in everything for point in series.figures.accuracy} | {1})
 
@@ -52,7 +51,7 @@ def accuracy_chart(everything: list[Series]) -> Chart:
         name = f"{series.name} ({doubts:,} inconclusive)" if doubts else series.name
         if not series.figures.measured:
             curve = Curve(f"{series.name} ({NOT_MEASURED})", series.style, [None] * len(budgets))
-        elif series.method == EXHAUSTIVE or series.run.settings.budget is not None:
+        elif budgets_of(series.run, series.method):
             points = {point.budget: point for point in series.figures.accuracy}
             curve = Curve(name, series.style, [points[k].accuracy if k in points else None for k in budgets])
             curve.dots = [(across(k), _down(point.accuracy)) for k, point in points.items()]

@@ -1,14 +1,17 @@
-"""The top of the page: one run's headline, its warnings, and what was attacked and how."""
+"""One run at a glance: its finding, its warnings, its main figures, and what was attacked and how."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from pinprick.runs.conclusion import conclusion
 from pinprick.runs.headline import NOT_MEASURED, headline, measure
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import Share, best_records, size_of, unit_of
 from pinprick.text.words import counted, number, percent
+
+_MOST_LISTED = 5  # Of more budgets than this, three get a figure of their own.
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Overview:
     title: str
     run: Run
     scope: list[str]
+    finding: list[str]
     figures: list[Figure]
     sentences: list[str]
     warnings: list[str]
@@ -39,17 +43,23 @@ def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
     for run, title, ladder in zip(runs, titles, ladders, strict=True):
         summary, budgets = run.figures, shared or ladder
         if run.is_explanation:
-            figures, sentences = _explained(run), []
+            finding, figures, sentences = list[str](), _explained(run), list[str]()
             warnings = [] if run.manifest.complete else summary.warnings[:1]
             warnings += (
                 [f"{counted(len(run.manifest.skipped), 'unreadable image')} skipped."] if run.manifest.skipped else []
             )
         else:
+            chosen = (
+                set(budgets) if run.settings.budgets and len(budgets) <= _MOST_LISTED else _telling(budgets, typical)
+            )
             alone = summary.images == summary.best.success == 1
-            figures = _fooled(run) if alone else _audited(run, _telling(budgets, typical))
+            figures = _fooled(run) if alone else _audited(run, chosen)
             sentences, warnings = headline(run, summary), summary.warnings
+            finding = conclusion(run, title)
         found.append(
-            Overview(title, run, _scope(run), figures, sentences, warnings + run.manifest.diagnostics, _facts(run))
+            Overview(
+                title, run, _scope(run), finding, figures, sentences, warnings + run.manifest.diagnostics, _facts(run)
+            )
         )
     return found
 
@@ -124,7 +134,7 @@ def _scope(run: Run) -> list[str]:
             if {attack.structure for attack in run.attacks.values()} == {"region"} and not run.is_explanation
             else []
         ),
-        *([f"budget {settings.budget:,}"] if settings.budget is not None else []),
+        *([f"budget {' / '.join(map(number, settings.budgets))}"] if settings.budgets else []),
         *([f"changes up to {255 * settings.max_change:.3g}/255"] if settings.max_change is not None else []),
         *([f"JPEG {settings.jpeg}"] if settings.jpeg is not None else []),
         *([f"{settings.queries:,} queries"] if settings.queries is not None else []),
@@ -148,6 +158,6 @@ def _facts(run: Run) -> dict[str, Any]:
         "Labels": manifest.data.labels or "the model's own predictions",
         "Device": manifest.device,
         "Searched as": ", ".join(filter(None, [manifest.form, manifest.loop])),
-        "Seed": run.settings.seed,
+        "Seed": ", ".join(dict.fromkeys(str(attack.seed) for attack in run.attacks.values())),
     }
     return {name: fact for name, fact in facts.items() if fact not in (None, "")}

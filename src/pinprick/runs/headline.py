@@ -1,4 +1,4 @@
-"""The few sentences with which the terminal and the report both begin."""
+"""A run's accuracies in sentences, which the terminal and the report share."""
 
 from typing import TYPE_CHECKING
 
@@ -21,12 +21,12 @@ def headline(run: Run, summary: "Summary") -> list[str]:
     else:
         lines = [f"No labels: the model's own predictions for the {images} stand in for them."]
     points = best.accuracy[1:] or best.accuracy
-    if len(points) > _MOST_BUDGETS:
+    if len(points) > _MOST_BUDGETS and not run.settings.budgets:
         points = [point for point in points[:-1] if not str(point.budget).startswith("2")] + points[-1:]
     doubts = f", counting {counted(best.inconclusive, 'inconclusive image')} as fooled" * bool(best.inconclusive)
     for point in points if best.measured else points[-1:]:
         figure = _share(point) + doubts if best.measured else NOT_MEASURED
-        changed = f"with at most {counted(point.budget, best.unit)} changed{_limits(run)}"
+        changed = f"with at most {counted(point.budget, best.unit)} changed{limits(run)}"
         lines.append(f"{measure(run, summary)} {changed}: {figure}.")
     caveat = "An attack gives an upper bound on robustness: a stronger one may do more."
     if not summary.full_effort:
@@ -65,12 +65,13 @@ def _share(point: "Share") -> str:
     return f"{point.accuracy:.1%} ({point.low:.1%} to {point.high:.1%})"
 
 
-def _limits(run: Run) -> str:
+def limits(run: Run) -> str:
+    """All but the budget, as words to follow "changed"."""
     max_change = run.settings.max_change
-    limits = {
+    phrases = {
         " in a region": {attack.structure for attack in run.attacks.values()} == {"region"},
         f" and saved as JPEG {run.settings.jpeg}": run.settings.jpeg is not None,
         " inside the mask": run.settings.mask is not None,
         f" by up to {255 * (max_change or 1):.3g}/255": max_change is not None,
     }
-    return "".join(limit for limit, holds in limits.items() if holds)
+    return "".join(limit for limit, holds in phrases.items() if holds)

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 FORMAT = 2
-EXPLAINING_METHOD = "counterfactual"
 
 Count = Annotated[int, Meta(ge=1)]
 
@@ -43,6 +42,9 @@ class AttackRecord(Struct, kw_only=True):
     target: int | str | list[int] | None
     confidence: float | None
     settings: dict[str, Any]
+    seed: int = 0
+    code_sha256: str | None = None  # Of a user's own attack.
+    images: int | None = None  # How many rows it has. None stands for one for each readable image.
     full_effort: bool = False  # It is `auto` with at least its default effort, whose failure means robustness.
     gate: bool = False  # A gate added it to the methods that the user chose.
 
@@ -51,13 +53,21 @@ class Settings(Struct, kw_only=True):
     methods: dict[str, AttackRecord]  # By the name in the `method` column.
     max_change: float | None
     budget: int | None
+    smaller_budgets: list[int] = []  # These were searched first, in rising order.
+    structure: str | None = None  # The one that the user asked for, and that every attack must then keep.
     mask: str | None
-    seed: int
+    seed: int  # The first attack's. It draws the random targets of them all.
     exhaustive: bool
     space: Literal["input", "file"] = "input"
     jpeg: int | None = None
     queries: int | None = None
     guide: str | None = None
+    explanation: bool = False
+
+    @property
+    def budgets(self) -> list[int]:
+        """Every budget that was searched; none for a search for the smallest change."""
+        return [] if self.budget is None else [*self.smaller_budgets, self.budget]
 
 
 class Skipped(Struct):

@@ -28,6 +28,10 @@ def manifest(old: dict[str, Any]) -> dict[str, Any]:
     for attack in settings["methods"].values():
         enough = (attack["settings"].get("steps") or _DEFAULT_STEPS) >= _DEFAULT_STEPS
         attack["full_effort"] = unlimited and enough and attack["method"] == "auto"
+        attack["seed"] = settings["seed"]
+        if attack["method"] == "auto" and attack["structure"] != "pixel":
+            settings["structure"] = attack["structure"]
+    settings["explanation"] = all(attack["method"] == "counterfactual" for attack in settings["methods"].values())
     return old | {"format_version": FORMAT, "begun_in_format": 1}
 
 

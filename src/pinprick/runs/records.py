@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pinprick.errors import InputError
 SIZES = ("pixels", "elements", "windows", "clusters", "l1", "l2", "linf")
 STATUSES = ("success", "failure", "misclassified", "inconclusive")
 EXHAUSTIVE = "exhaustive"
+DOUBTED = "inconclusive at a smaller budget: "  # A success's note begins so if it came after such a search.
 _ACTIVE_IN_A_SPREADSHEET = ("=", "+", "-", "@", "'")
 
 
@@ -52,6 +53,16 @@ class Record:
 
     def cells(self) -> list[str]:
         return [_cell(getattr(self, column)) for column in COLUMNS]
+
+    @property
+    def doubted(self) -> bool:
+        """Whether it is a success that shows nothing about the budgets below its size."""
+        return self.note.startswith(DOUBTED)
+
+    def bounded_by(self, proof: "Record", unit: str) -> "Record":
+        """This row, with what an exhaustive search in that unit proved about its image."""
+        minimal = unit == "element" and self.elements == proof.lower_bound != 0
+        return replace(self, lower_bound=proof.lower_bound, ruled_out=proof.ruled_out, proved_minimal=minimal)
 
 
 COLUMNS = [column.name for column in fields(Record)]

@@ -1,16 +1,20 @@
-"""Writing a RUN so that it survives a crash and any number of processes.
+"""Writing a RUN so that it survives a crash and any number of processes, and can grow.
 
-A batch is done once its file is in parts/, and that file appears whole, after the batch's images. results.csv and
-summary.json are only ever rebuilt from the parts. The system frees a process's locks when it dies.
+A batch is done once its file is in parts/, and that file appears whole, after the batch's images. A command that finds
+rows in the run first gathers them in parts/earlier.json. results.csv and summary.json are only ever rebuilt from these
+files. The system frees a process's locks when it dies.
 """
 
 import math
 import os
 import shutil
 import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import groupby
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -19,31 +23,33 @@ from msgspec import Struct
 
 from pinprick.core.codec import Pixels
 from pinprick.errors import InputError
-from pinprick.runs import migration, png
+from pinprick.runs import checksums, migration, png
 from pinprick.runs.checksums import write_checked
 from pinprick.runs.files import (
     CHECKSUMS,
+    DERIVED,
     DETECTION,
+    DIGESTS,
     MANIFEST,
     MASK,
-    REPORT,
     RESULTS,
-    SALIENCY,
     SUMMARY,
     as_json,
+    existing,
     inside,
     read_json,
     write_atomically,
 )
-from pinprick.runs.manifest import AttackRecord, Manifest, Skipped
-from pinprick.runs.records import Record, as_csv, from_cells
+from pinprick.runs.manifest import Manifest, Skipped
+from pinprick.runs.records import Record, as_csv, from_cells, read_csv
 from pinprick.runs.stored import Run, read_manifest, read_run
 from pinprick.sources.photos import THREADS
+from pinprick.text.progress import tell
 
 PARTS, LOCKS = "parts", ".locks"
-_EARLIER = f"{PARTS}/earlier"  # The batches of a run that has since gained a method.
+_EARLIER = f"{PARTS}/earlier.json"  # All that the run held when the present command began.
 # This is all that a run, or a later command on it, may write.
-_WRITTEN = (RESULTS, SUMMARY, REPORT, MASK, SALIENCY, DETECTION, CHECKSUMS, PARTS, "images", "saliency", "demo.png")
+_WRITTEN = (RESULTS, SUMMARY, *DERIVED, MASK, DIGESTS, CHECKSUMS, PARTS, "images", "saliency", "demo.png")
 _PUBLISHING_SHARE = 0.02  # At most this share of a run's time goes into rebuilding results.csv.
 
 
@@ -56,12 +62,27 @@ class Part(Struct):
     search: dict[str, str]  # The device, form and loop; empty if no image needed a search.
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a command is to add to a run."""
+
+    manifest: Manifest  # The run as it is to be.
+    missing: dict[str, set[int]]  # For each of the command's attacks, the images on which it has no row yet.
+    digests: bytes  # What digests.txt is to hold.
+    mask: Pixels | None
+    outdates_detection: bool
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"--out names {folder}, which is a file: name a folder.")
         self.folder = folder
         self._next_publication = 0.0
+        self._starts: list[int] = []  # Where the batches that this command needs begin.
+        self._presence: BaseFileLock | None = None  # It is held for as long as this process works on the run.
+        self._alone, self._outdates_detection = True, False
+        self._finished: bytes | None = None  # run.json as it was, if the run was complete before this command.
 
     @property
     def begun(self) -> bool:
@@ -84,51 +105,88 @@ class Store:
         with self.lock():
             if not self.begun:
                 write_atomically(self.folder / MANIFEST, as_json(manifest))
-            if read_manifest(self.folder).complete:
-                return read_run(self.folder)
-            run = self._gathered()
-            run.records.extend(record for start in self.pending() for record in self.earlier(start))
-            return run
+        return self.stored()
 
-    def reopen(self, manifest: Manifest, added: dict[str, AttackRecord], mask: Pixels | None) -> None:
-        """Prepare to go on as the present job. With a method more, each batch is open again, and keeps its rows."""
+    def stored(self) -> Run:
+        """The run with every row that is stored, published or not. Rows are as they lie on disk."""
         with self.lock():
-            stored = read_manifest(self.folder)
-            if mask is not None and not (self.folder / MASK).exists():
-                write_atomically(self.folder / MASK, png.encode(mask))
-            if added.keys() - stored.settings.methods.keys():
-                finished = read_run(self.folder).records if stored.complete else []
-                for number, records in groupby(finished, lambda record: record.index // stored.batch):
-                    part = Part([record.cells() for record in records], [], [], {})
-                    write_atomically(self._part(number * stored.batch, _EARLIER), as_json(part))
-                for path in self._parts():
-                    write_atomically(self._part(int(path.stem), _EARLIER), path.read_bytes())
-                    path.unlink()
-                stored.settings.methods |= added
-                stored.complete = False
-            if not stored.complete:
-                stored.model = manifest.model  # It is the same model, but format 1 holds its path.
-                write_checked(self.folder, MANIFEST, as_json(stored))
+            if read_manifest(self.folder).complete:
+                return Run(self.folder, read_run(self.folder).manifest, read_csv(self.folder / RESULTS))
+            return self._gathered()
 
-    def earlier(self, start: int) -> list[Record]:
-        """The rows that a batch had before the run gained a method."""
-        path = self._part(start, _EARLIER)
-        return _read_part(path)[1] if path.exists() else []
+    @contextmanager
+    def turn(self, command: str) -> Iterator[None]:
+        """Wait until no process of another command works on the run, and let none in while the block runs.
+
+        After the block, this process counts as working on it until `leave`. Those of one command work side by side.
+        """
+        with self.lock("door"):
+            self._alone = True
+            for path in sorted(inside(self.folder, LOCKS).glob("working-*")):
+                other = self.lock(path.name)
+                try:
+                    other.acquire(timeout=0)
+                except Timeout:
+                    if path.name.startswith(f"working-{command}-"):
+                        self._alone = False
+                        continue
+                    tell(f"Waiting for another command, which is writing to {self.folder}.")
+                    other.acquire(timeout=math.inf)
+                _retire(other)
+            yield
+            self._presence = self.lock(f"working-{command}-{uuid.uuid4().hex}")
+            self._presence.acquire()
+
+    def leave(self) -> None:
+        if self._presence is not None:
+            _retire(self._presence)
+
+    def reopen(self, run: Run, work: Work) -> None:
+        """During a `turn`: make room for the work in the run that `stored` gave. A crash at any point loses no row."""
+        size, self._outdates_detection = work.manifest.batch, work.outdates_detection
+        self._starts = sorted({index // size * size for indices in work.missing.values() for index in indices})
+        if not self._alone or (run.manifest.complete and not self._starts):
+            return
+        with self.lock():
+            if work.mask is not None and not (self.folder / MASK).exists():
+                write_atomically(self.folder / MASK, png.encode(work.mask))
+            if not self.digests().startswith(work.digests):
+                write_atomically(self.folder / DIGESTS, work.digests)
+            if run.manifest.complete:
+                self._finished = (self.folder / MANIFEST).read_bytes()
+                # Format 1 keeps its checksums in the run.json that is about to be replaced.
+                write_atomically(self.folder / CHECKSUMS, as_json(checksums.recorded(self.folder)))
+            elif self._parts():
+                self._write(run)
+            if run.records or run.manifest.skipped:
+                earlier = Part([record.cells() for record in run.records], run.manifest.skipped, [], {})
+                write_atomically(inside(self.folder, _EARLIER), msgspec.json.encode(earlier))
+            for path in self._parts():
+                path.unlink()
+            # An unfinished run is not held to its checksums. Written first, they would not fit a finished one.
+            write_atomically(self.folder / MANIFEST, as_json(msgspec.structs.replace(work.manifest, complete=False)))
+
+    def digests(self) -> bytes:
+        """What digests.txt holds; nothing in a run of format 1."""
+        return existing(self.folder, DIGESTS).read_bytes() if (self.folder / DIGESTS).exists() else b""
 
     def withdraw(self) -> None:
-        """Forget a run that was refused before its first result, so that the corrected command can use the folder."""
+        """Undo a command that was refused before its first result, so that the corrected one can use the folder."""
         with self.lock():
-            if self.begun and not (self.folder / RESULTS).exists() and not self._parts():
-                for name in (MASK, CHECKSUMS, MANIFEST):
+            if not self.begun or self._parts() or read_manifest(self.folder).complete:
+                return
+            if self._finished is not None:
+                write_atomically(self.folder / MANIFEST, self._finished)
+                shutil.rmtree(inside(self.folder, PARTS), ignore_errors=True)
+            elif not (self.folder / RESULTS).exists():
+                for name in (MASK, DIGESTS, CHECKSUMS, MANIFEST):
                     (self.folder / name).unlink(missing_ok=True)
 
     def pending(self) -> list[int]:
         """The positions at which the batches still to be done begin."""
         # The manifest is written last, and the parts are deleted only once it says complete.
         done = {path.stem for path in self._parts()}
-        manifest = read_manifest(self.folder)
-        starts = range(0, 0 if manifest.complete else manifest.data.images, manifest.batch)
-        return [start for start in starts if _stem(start) not in done]
+        return [] if read_manifest(self.folder).complete else [at for at in self._starts if _stem(at) not in done]
 
     def claim(self, start: int, wait: bool) -> BaseFileLock | None:
         """The batch's lock, held; None if the batch is done, or another process has it and we do not wait."""
@@ -150,6 +208,8 @@ class Store:
         try:
             with ThreadPoolExecutor(THREADS) as pool:
                 list(pool.map(save, images))
+            if self._outdates_detection:
+                (self.folder / DETECTION).unlink(missing_ok=True)
             write_atomically(self._part(start), msgspec.json.encode(part))
         except BaseException:
             lock.release()
@@ -162,38 +222,52 @@ class Store:
         """Rebuild results.csv, summary.json and run.json from the parts."""
         with self.lock():
             started, complete = time.monotonic(), read_manifest(self.folder).complete
-            if not complete and self._parts():
+            if not complete and (self._parts() or not self._starts):
                 # Processes commit without this lock, so what is pending is asked before the parts are read.
                 complete, run = not self.pending(), self._gathered()
                 run.manifest.complete = complete
-                write_checked(self.folder, RESULTS, as_csv(run.records))
-                write_checked(self.folder, SUMMARY, as_json(run.figures))
-                write_checked(self.folder, MANIFEST, as_json(run.manifest))
+                self._write(run)
             if complete:
                 shutil.rmtree(inside(self.folder, PARTS), ignore_errors=True)
             self._next_publication = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 
+    def _write(self, run: Run) -> None:
+        counts = Counter(record.method for record in run.records)
+        for name, attack in run.attacks.items():
+            attack.images = counts[name]
+        read = Run(self.folder, run.manifest, migration.rows(run.manifest, run.records))
+        write_checked(self.folder, RESULTS, as_csv(run.records))
+        write_checked(self.folder, SUMMARY, as_json(read.figures))
+        write_checked(self.folder, MANIFEST, as_json(run.manifest))
+
     def _gathered(self) -> Run:
-        manifest, records = read_manifest(self.folder), []
-        manifest.skipped = []
-        for part, its_records in map(_read_part, self._parts()):
+        manifest, earlier = read_manifest(self.folder), inside(self.folder, _EARLIER)
+        # A run that was copied without its parts still has what it had published.
+        published = (self.folder / RESULTS).exists() and not earlier.exists() and not self._parts()
+        sound = published and not checksums.altered(self.folder, (RESULTS,))
+        records = read_csv(self.folder / RESULTS) if sound else []
+        skipped = list(manifest.skipped)
+        for part, its_records in map(_read_part, [earlier] * earlier.exists() + self._parts()):
             records += its_records
-            manifest.skipped += part.skipped
+            skipped += part.skipped
             manifest.diagnostics = list(dict.fromkeys(manifest.diagnostics + part.diagnostics))
             if manifest.form is None and part.search:
                 manifest.device, manifest.form, manifest.loop = (
                     part.search.get(key, "") for key in ("device", "form", "loop")
                 )
+        manifest.skipped = sorted({each.index: each for each in skipped}.values(), key=lambda each: each.index)
+        # A crash while the parts were being gathered leaves some rows in two files.
         order = list(manifest.settings.methods)
-        records.sort(key=lambda record: (record.index, order.index(record.method)))
-        return Run(self.folder, manifest, migration.rows(manifest, records))
+        placed = {(record.index, order.index(record.method)): record for record in records}
+        return Run(self.folder, manifest, [placed[place] for place in sorted(placed)])
 
-    def _part(self, start: int, within: str = PARTS) -> Path:
-        return inside(self.folder, f"{within}/{_stem(start)}.json")
+    def _part(self, start: int) -> Path:
+        return inside(self.folder, f"{PARTS}/{_stem(start)}.json")
 
     def _parts(self) -> list[Path]:
         try:
-            return sorted(path for path in inside(self.folder, PARTS).iterdir() if path.suffix == ".json")
+            paths = inside(self.folder, PARTS).iterdir()
+            return sorted(path for path in paths if path.suffix == ".json" and path.stem.isdigit())
         except FileNotFoundError:
             return []
 
@@ -211,7 +285,7 @@ def _stem(start: int) -> str:
 
 
 def _retire(lock: BaseFileLock) -> None:
-    """The batch is done, so its lock guards nothing any more, and the file can go."""
+    """The lock guards nothing any more, so its file can go."""
     lock.release()
     with suppress(OSError):
         Path(lock.lock_file).unlink()

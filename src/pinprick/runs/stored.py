@@ -13,12 +13,14 @@ from pinprick.core.codec import Pixels
 from pinprick.errors import InputError
 from pinprick.runs import checksums, migration, png
 from pinprick.runs.files import MANIFEST, RESULTS, SUMMARY, existing, read_json
-from pinprick.runs.manifest import EXPLAINING_METHOD, FORMAT, AttackRecord, Manifest, Settings
-from pinprick.runs.records import STATUSES, Record, read_csv
+from pinprick.runs.manifest import FORMAT, AttackRecord, Manifest, Settings
+from pinprick.runs.records import COLUMNS, STATUSES, Record, read_csv
 from pinprick.sources.photos import MOST_PIXELS
 from pinprick.text.words import class_name
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from pinprick.runs.summary import Summary
 
 
@@ -56,7 +58,7 @@ class Run:
 
     @property
     def is_explanation(self) -> bool:
-        return all(attack.method == EXPLAINING_METHOD for attack in self.attacks.values())
+        return self.settings.explanation
 
     @cached_property
     def figures(self) -> "Summary":
@@ -76,6 +78,14 @@ class Run:
     def rows(self, method: str) -> list[Record]:
         return [record for record in self.records if record.method == method]
 
+    def to_pandas(self) -> "DataFrame":
+        """The rows as a data frame, with the columns of results.csv and each row's `seed`."""
+        import pandas
+
+        frame = pandas.DataFrame({column: [getattr(row, column) for row in self.records] for column in COLUMNS})
+        frame["seed"] = [self.attacks[row.method].seed for row in self.records]
+        return frame.astype({"target": "Int64", "lower_bound": "Int64"})
+
     def image(self, relative: str) -> Pixels:
         """A row's `original` or `adversarial`, as (C, H, W) bytes. Raises InputError if the file is lost or damaged."""
         return png.decode(existing(self.folder, relative), self.shape if self.settings.space == "input" else None)
@@ -89,16 +99,22 @@ class Run:
         """How a finished run has been cut or edited since."""
         counts = Counter((record.index, record.method) for record in self.records)
         seen, found = {index for index, _ in counts}, []
-        if set(counts.values()) - {1} or len(counts) != len(seen) * len(self.attacks):
+        expected = Counter(
+            {name: len(seen) if each.images is None else each.images for name, each in self.attacks.items()}
+        )
+        if set(counts.values()) - {1} or Counter(method for _, method in counts) != expected:
             found.append(f"{RESULTS} does not have exactly one row for each image and method.")
-        elif (images := len(seen | {skipped.index for skipped in self.manifest.skipped})) != self.manifest.data.images:
+        if (images := len(seen | {skipped.index for skipped in self.manifest.skipped})) != self.manifest.data.images:
             found.append(f"{RESULTS} accounts for {images:,} of {self.manifest.data.images:,} images.")
         if altered := checksums.altered(self.folder, (MANIFEST, RESULTS, SUMMARY)):
             found.append(f"{' or '.join(altered)} was altered after the run ended.")
         return found
 
     def __repr__(self) -> str:
-        return "\n".join([f"<Run in {self.folder}>", *self.figures.headline, *self.figures.warnings])
+        from pinprick.runs.conclusion import conclusion
+
+        lines = [*conclusion(self, str(self.folder))[:1], *self.figures.headline, *self.figures.warnings]
+        return "\n".join([f"<Run in {self.folder}>", *lines])
 
 
 def read_run(folder: str | Path) -> Run:

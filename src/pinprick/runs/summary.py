@@ -4,13 +4,14 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean, median
 
 from msgspec import Struct
 
 from pinprick.runs.headline import headline, what_files_fool
-from pinprick.runs.records import EXHAUSTIVE, SIZES, STATUSES, Record
+from pinprick.runs.records import DOUBTED, EXHAUSTIVE, SIZES, STATUSES, Record
 from pinprick.runs.stored import Run
 from pinprick.text.words import counted
 
@@ -68,7 +69,7 @@ class Summary(Struct, kw_only=True):
 
 
 def summarise(run: Run) -> Summary:
-    best, budget, manifest = best_records(run), run.settings.budget, run.manifest
+    best, manifest, rows = best_records(run), run.manifest, {name: run.rows(name) for name in run.attacks}
     summary = Summary(
         headline=[],
         saved_files=what_files_fool(run),
@@ -77,12 +78,9 @@ def summarise(run: Run) -> Summary:
         skipped=len(manifest.skipped),
         labelled=manifest.data.labels is not None,
         clean_accuracy=Share(*_share(sum(record.clean_prediction == record.label >= 0 for record in best), len(best))),
-        full_effort=any(attack.full_effort for attack in run.attacks.values()),
-        methods={
-            name: _figures(run.rows(name), run.rows(name), unit_of(run, name), 1 if name == EXHAUSTIVE else budget)
-            for name in run.attacks
-        },
-        best=_figures(best, run.records, unit_of(run), budget),
+        full_effort=any(len(rows[name]) == len(best) for name in decisive(run)),
+        methods={name: _figures(own, own, unit_of(run, name), budgets_of(run, name)) for name, own in rows.items()},
+        best=_figures(best, run.records, unit_of(run), budgets_of(run)),
         diagnostics=manifest.diagnostics,
         warnings=_warnings(run, best),
     )
@@ -96,22 +94,37 @@ def unit_of(run: Run, method: str | None = None) -> str:
     return "element" if structures == {"element"} else "pixel"
 
 
+def budgets_of(run: Run, method: str | None = None) -> list[int]:
+    """The budgets that were searched. With none, the search was for the smallest change, and speaks for them all."""
+    return [1] if method == EXHAUSTIVE else run.settings.budgets
+
+
+def decisive(run: Run) -> list[str]:
+    """The attacks whose failure means robustness: `auto` at full effort, counting in the run's own unit."""
+    return [name for name, attack in run.attacks.items() if attack.full_effort and unit_of(run, name) == unit_of(run)]
+
+
 def size_of(record: Record, unit: str) -> int:
     return record.elements if unit == "element" else record.pixels
 
 
 def standing(records: list[Record], unit: str, budgets: Iterable[int]) -> dict[int, int]:
     """For each budget, the images that are classified correctly and that a sound search did not fool within it."""
-    failures = sum(record.status == "failure" for record in records)
-    sizes = sorted(size_of(record, unit) for record in records if record.status == "success")
-    return {budget: failures + len(sizes) - bisect_right(sizes, budget) for budget in budgets}
+    sizes = sorted(needed(record, unit) for record in records)
+    return {budget: len(sizes) - bisect_right(sizes, budget) for budget in budgets}
+
+
+def needed(record: Record, unit: str) -> float:
+    """The least budget at which an image no longer counts as robust."""
+    if record.status == "success":
+        return 1 if record.doubted else size_of(record, unit)
+    return math.inf if record.status == "failure" else 0
 
 
 def best_records(run: Run) -> list[Record]:
     """For each image its smallest success. Without one, `auto` at full effort decides, or else any doubt does."""
     unit, order = unit_of(run), ["success", "misclassified", "inconclusive", "failure"]
-
-    strongest = {name for name, attack in run.attacks.items() if attack.full_effort}
+    strongest = decisive(run)
 
     def merit(record: Record) -> tuple[bool, bool, int, int, int]:
         # That no single change was found, or ruled out, says nothing of larger ones.
@@ -119,7 +132,17 @@ def best_records(run: Run) -> list[Record]:
         weaker = record.status != "success" and record.method not in strongest
         return silent, weaker, order.index(record.status), size_of(record, unit), record.elements
 
-    return [min(records, key=merit) for _, records in groupby(run.records, lambda record: record.index)]
+    def best_of(records: list[Record]) -> Record:
+        best = min(records, key=merit)
+        deciding = [record for record in records if record.method in strongest] or records
+        doubts = [record.note for record in deciding if record.doubted]
+        if best.status == "success" and best.doubted != bool(doubts):
+            best = replace(best, note=doubts[0] if doubts else "")
+        # A row that was stored before the run gained its exhaustive search does not hold the bound.
+        proof = next((record for record in records if record.method == EXHAUSTIVE), None)
+        return best.bounded_by(proof, unit_of(run, EXHAUSTIVE)) if proof and best.lower_bound is None else best
+
+    return [best_of(list(records)) for _, records in groupby(run.records, lambda record: record.index)]
 
 
 def interval(count: int, total: int) -> tuple[float, float]:
@@ -139,12 +162,12 @@ def _share(count: int, total: int) -> tuple[float, float, float]:
     return count / max(total, 1), *interval(count, total)
 
 
-def _figures(records: list[Record], spent: list[Record], unit: str, budget: int | None) -> MethodFigures:
+def _figures(records: list[Record], spent: list[Record], unit: str, budgets: list[int]) -> MethodFigures:
     counts = {status: sum(record.status == status for record in records) for status in STATUSES}
     won, attacked = [record for record in records if record.status == "success"], len(records) - counts["misclassified"]
     largest = max((size_of(record, unit) for record in won), default=0)
     # Given a budget, a search may stop as soon as it is inside: smaller budgets were not tried in earnest.
-    robust = standing(records, unit, _ladder(largest) if budget is None else sorted({0, budget}))
+    robust = standing(records, unit, sorted({0, *budgets}) if budgets else _ladder(largest))
     return MethodFigures(
         unit=unit,
         **counts,
@@ -171,11 +194,18 @@ def _ladder(largest: int) -> list[int]:
 def _warnings(run: Run, best: list[Record]) -> list[str]:
     notes = Counter(record.note for record in best if record.status == "inconclusive")
     commonest = max(notes, key=notes.__getitem__, default="")
+    doubts = [record.note.removeprefix(DOUBTED) for record in best if record.doubted]
+    covered = Counter(record.method for record in run.records)
+    partial = [f"{name} ({covered[name]:,})" for name in run.attacks if covered[name] < len(best)]
     warnings = {
         "The run is unfinished: give the same command again to continue it.": not run.manifest.complete,
         f"{counted(len(run.manifest.skipped), 'unreadable image')} skipped and left out of every figure; "
         "run.json names each.": run.manifest.skipped,
         f"{counted(notes.total(), 'image')} inconclusive, never counted as robust. "
         f"The commonest reason: {commonest}.": notes,
+        f"{counted(len(doubts), 'image')} fell after an inconclusive search at a smaller budget, and so never counted "
+        f"as robust. One reason: {doubts[0] if doubts else ''}.": doubts,
+        f"Not every method was run on all {counted(len(best), 'image')}: {', '.join(partial)}. Give its command "
+        "again, with all the images, to add the rest.": partial and run.manifest.complete,
     }
     return [warning for warning, holds in warnings.items() if holds]

@@ -1,4 +1,5 @@
 "use strict";
+const FIRST = 6; // So few cards show at first, so that the figures below stay within reach.
 const PAGE = 24;
 const one = (selector, root = document) => root.querySelector(selector);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -22,7 +23,7 @@ if (pattern) {
 const grid = one("#cards");
 const cards = all(".card", grid);
 let matching = [];
-let shown = PAGE;
+let shown = FIRST;
 
 function arrange() {
   const chosen = all("select[data-filter]").filter((select) => select.value);
@@ -40,7 +41,7 @@ function arrange() {
 }
 
 one("#filters").addEventListener("change", () => {
-  shown = PAGE;
+  shown = FIRST;
   arrange();
 });
 one("#more").addEventListener("click", () => {
