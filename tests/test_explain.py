@@ -8,11 +8,14 @@ from commands import as_bytes, pinprick_command, read_png, read_rows, write_mode
 from helpers import assert_true_result, linear_case
 from hypothesis import given
 from hypothesis import strategies as st
+from pages import words
 
 import pinprick
 from pinprick.analysis.saliency import interpretability_score, saliency_map
+from pinprick.audit.relevance import other_regions
 from pinprick.methods import counterfactual
 from pinprick.runs.findings import read_map
+from pinprick.runs.regions import read_relevance
 from pinprick.runs.stored import read_run
 
 
@@ -159,3 +162,68 @@ def test_under_torchrun_only_the_first_process_speaks(net, batch, tmp_path, monk
         monkeypatch.setenv("RANK", str(rank))
         outcome = pinprick_command(*call, tmp_path / "run")
         assert (outcome.status, "counterfactuals" in outcome.out) == (0, rank == 0)
+
+
+def reading(weights):
+    """A model that says class 1 once the image, weighted so, is bright enough."""
+
+    def model(images):
+        score = ((images - 128 / 255) * weights).sum((1, 2, 3)) - 1
+        return torch.stack([torch.zeros_like(score), score], 1)
+
+    return model
+
+
+GREY = torch.full((1, 1, 24, 24), 128, dtype=torch.uint8)
+PATCH = torch.zeros(24, 24).index_fill(0, torch.arange(13, 18), 1) * (torch.arange(24) // 5 == 1)
+
+
+def paint_patch(model, inputs, labels, targeted):
+    model(inputs)
+    return inputs + 0.2 * PATCH
+
+
+def test_the_same_region_matters_to_a_model_that_reads_it_alone_and_not_to_one_that_reads_everything():
+    alone, everything = (pinprick.explain(reading(weights), GREY, 1, method=paint_patch) for weights in (PATCH, 1))
+    assert torch.equal(alone.region, everything.region)
+    assert [(each.tried, each.enough) for each in alone.relevance + everything.relevance] == [(8, 0), (8, 8)]
+    assert (alone.matters.tolist(), everything.matters.tolist()) == ([True], [False])
+    assert pinprick.explain(reading(PATCH), GREY, 1).matters.all()
+
+
+@pytest.mark.parametrize(
+    ("model", "mask"),
+    [(lambda x: reading(PATCH)(x).detach(), None), (reading(PATCH), PATCH > 0)],
+    ids=["blind", "cramped"],
+)
+def test_a_region_never_matters_for_want_of_a_measurement(model, mask):
+    found = pinprick.explain(model, GREY, 1, method=paint_patch, mask=mask)
+    assert (found.status, found.relevance[0].verdict, bool(found.matters)) == (["success"], "not measured", False)
+
+
+@given(st.integers(0, 1000), st.floats(0.02, 0.6))
+def test_other_regions_are_as_large_and_share_no_pixel(seed, share):
+    random = np.random.default_rng(seed)
+    allowed = random.random((9, 14)) < 0.9
+    region = allowed & (random.random((9, 14)) < share)
+    others = other_regions(region, allowed)
+    assert bool(others) == (0 < 2 * region.sum() <= allowed.sum())
+    assert all(other.sum() == region.sum() and not (other & (region | ~allowed)).any() for other in others)
+
+
+def test_the_command_takes_methods_grows_and_says_whether_each_region_matters(net, batch, tmp_path):
+    np.savez(tmp_path / "data.npz", images=as_bytes(batch[0][:2]))
+    out, words_of = tmp_path / "run", ["explain", tmp_path / "data.npz", "--model", write_model(tmp_path, net)]
+    assert pinprick_command(*words_of, "--out", out, "--limit", 1, "--method", "auto", "--steps", 40).status == 0
+    outcome = pinprick_command(*words_of, "--out", out, "--method", "gse,auto", "--steps", 40)
+    run = read_run(out)
+    assert (list(run.attacks), len(run.records)) == (["to the best target by auto", "to the best target by gse"], 4)
+    measured, page = read_relevance(run), words(out / "report.html")
+    assert measured.keys() == {(row.index, row.method) for row in run.records if row.status == "success"} != set()
+    for text in (page, outcome.out):
+        assert f"The region matters in {sum(each.matters for each in measured.values())} of" in text
+        assert (text.count("This region is enough"), "would have to" in text) == (len(measured), False)
+    assert pinprick_command("verify", out).status == 0
+    assert "the run is an explanation" in pinprick_command("attack", *words_of[1:], "--out", out).err
+    (out / "regions.json").write_text((out / "regions.json").read_text().replace('"tried": 8', '"tried": 80'))
+    assert "regions.json was altered" in pinprick_command("verify", out).out

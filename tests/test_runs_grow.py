@@ -123,8 +123,9 @@ def test_a_later_exhaustive_search_bounds_the_earlier_rows_without_changing_them
 def test_a_cap_on_queries_leaves_no_room_for_more_attacks(grow):
     grow(queries=100, limit=2)
     assert len(grow(queries=100, limit=3).records) == 3
-    with pytest.raises(pinprick.InputError, match="no other methods or seeds"):
-        grow(queries=100, seed=1)
+    for more in ({"seed": 1}, {"method": ["auto", "jsma"]}):
+        with pytest.raises(pinprick.InputError, match="no other methods or seeds"):
+            grow(queries=100, **more)
 
 
 class Killed(BaseException):

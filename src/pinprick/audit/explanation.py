@@ -1,7 +1,8 @@
-"""Counterfactuals: which region would have to change, and into what, for the model to say T?"""
+"""Counterfactuals: a change to which region is enough for the model to say T, and does that region matter?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pinprick.analysis.saliency import saliency_map
-from pinprick.audit.plan import Plan, target_for
+from pinprick.audit.plan import Plan, column_name, free_name, target_for
+from pinprick.audit.relevance import measure_relevance
 from pinprick.audit.runner import carry_out
 from pinprick.core.classifier import Model
 from pinprick.core.inputs import Images, Mask
@@ -19,6 +21,7 @@ from pinprick.driver.attacker import Attacker
 from pinprick.driver.options import Options, Target, method_with
 from pinprick.errors import InputError
 from pinprick.methods.counterfactual import Counterfactual
+from pinprick.runs.regions import Relevance
 from pinprick.runs.stored import Run
 from pinprick.sources.feed import Feed
 from pinprick.sources.models import LoadedModel
@@ -30,11 +33,17 @@ class Explanation(Result):
 
     indices: Tensor  # The image that each row explains.
     saliency: Tensor  # (N, C, H, W): the original's adversarial saliency map for the target; NaN without gradients.
+    relevance: list[Relevance]  # How many regions of the same size were `tried` elsewhere, and are `enough` too.
 
     @property
     def region(self) -> Tensor:
-        """(N, H, W), True where a pixel had to change."""
+        """(N, H, W), True where a pixel was changed."""
         return (self.adversarial != self.original).any(1)
+
+    @property
+    def matters(self) -> Tensor:
+        """(N,), True where regions of the same size elsewhere were tried, and were not enough."""
+        return torch.tensor([each.matters for each in self.relevance], dtype=torch.bool, device=self.success.device)
 
 
 def explain(
@@ -50,8 +59,9 @@ def explain(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Explanation:
-    """Find a region of each image, and a change to it, that make the model say `target` with `confidence`.
+    """Find a region of each image, and a change to it, that are enough for the model to say `target`.
 
+    A region that is enough need not be a reason, so regions of its size are tried elsewhere too: see `matters`.
     It explains the model's own decision, so it takes no labels, and a misclassified image is explained like any other.
 
     Args:
@@ -77,19 +87,25 @@ def explain(
     assert result.targets is not None
     indices = torch.arange(len(result), device=result.labels.device) // len(wanted)
     saliency = saliency_map(attacker.probed, result.original, result.labels, result.targets)
-    return Explanation(**vars(result), indices=indices, saliency=saliency)
+    allowed = asked.threat(result.original[:: len(wanted)]).mask[indices]
+    relevance = measure_relevance(attacker, result.original, result.adversarial, result.targets, allowed, asked)
+    return Explanation(**vars(result), indices=indices, saliency=saliency, relevance=relevance)
 
 
-def explain_into(out: Path, model: LoadedModel, feed: Feed, targets: Sequence[str], asked: Options) -> Run:
-    """The same search for a stream of images, as a run with a method for each target."""
+def explain_into(
+    out: Path, model: LoadedModel, feed: Feed, targets: Sequence[str], questions: Sequence[Options], limit: int | None
+) -> Run:
+    """The same search for a stream of images, as a run with a method for each target and question."""
     aims = list(dict.fromkeys(target_for(word, feed) for word in targets))
     names = [feed.classes.name(aim) if isinstance(aim, int) else f"the {aim} target" for aim in aims]
     names = [
         f"to {name}" if names.count(name) == 1 else f"to {name} ({aim})" for name, aim in zip(names, aims, strict=True)
     ]
-    return carry_out(
-        Plan({name: replace(asked, target=aim) for name, aim in zip(names, aims, strict=True)}), model, feed, out
-    )
+    attacks: dict[str, Options] = {}
+    for (name, aim), asked in product(zip(names, aims, strict=True), questions):
+        by = "" if type(asked.method) is Counterfactual else f" by {column_name(asked.method)}"
+        attacks[free_name(name + by, attacks)] = replace(asked, target=aim)
+    return carry_out(Plan(attacks, limit=limit), model, feed, out)
 
 
 def question(method: str | Method | None, steps: int | None, **options: Any) -> Options:

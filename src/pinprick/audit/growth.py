@@ -37,7 +37,7 @@ def growth(run: Run, present: Manifest, plan: Plan, feed: Feed) -> tuple[Plan, W
         else:
             name = _stored_name(record, methods) or _new_name(wanted, record, methods)
         attacks[name], methods[name] = options, methods.get(name, record)
-    if plan.queries is not None and counts and methods.keys() != attacks.keys():
+    if plan.queries is not None and counts and attacks.keys() != run.attacks.keys():
         raise InputError(
             f"{run.folder} shares its cap of {plan.queries:,} queries among {', '.join(run.attacks)}, so it takes "
             "more images, but no other methods or seeds: name another --out."

@@ -13,7 +13,7 @@ from pinprick.audit.claims import Unchecked, first_difference
 from pinprick.errors import InputError
 from pinprick.runs import findings
 from pinprick.runs.checksums import altered
-from pinprick.runs.files import DETECTION, SALIENCY
+from pinprick.runs.files import DETECTION, REGIONS, SALIENCY
 from pinprick.runs.records import Record
 from pinprick.runs.stored import Run
 from pinprick.sources.models import LoadedModel
@@ -25,6 +25,8 @@ Progress = Callable[[float], None]
 
 def findings_faults(run: Run, model: LoadedModel, progress: Progress) -> Iterator[str]:
     """For a run whose rows hold. `progress` gets the share of the detectors' work that is done."""
+    if altered(run.folder, (REGIONS,)):  # Like any search, those in other regions are not repeated.
+        yield f"{REGIONS} was altered after it was written."
     for name, faults in {SALIENCY: _saliency_faults, DETECTION: _detection_faults}.items():
         try:
             if (stored := findings.read_findings(run, name, _with_methods)) is None:

@@ -14,6 +14,7 @@ from pinprick.audit.chance import check_accuracy
 from pinprick.audit.differences import check_reusable, new_manifest
 from pinprick.audit.growth import growth
 from pinprick.audit.plan import Plan
+from pinprick.audit.relevance import add_relevance
 from pinprick.audit.worker import Worker
 from pinprick.core.engine import batch_size_for
 from pinprick.core.inputs import as_images
@@ -22,7 +23,7 @@ from pinprick.driver.exhaustive import describe_cost
 from pinprick.errors import InputError
 from pinprick.report import write_report
 from pinprick.runs.checksums import altered
-from pinprick.runs.files import DERIVED, DETECTION, REPORT, as_json, checksum
+from pinprick.runs.files import DERIVED, DETECTION, REGIONS, REPORT, as_json, checksum
 from pinprick.runs.records import EXHAUSTIVE
 from pinprick.runs.store import Store, Work
 from pinprick.runs.stored import Run, read_manifest, read_run
@@ -60,7 +61,10 @@ def carry_out(
             store.publish()
             with store.lock():
                 run = read_run(store.folder)
-                if altered(run.folder, DERIVED) or not (run.folder / REPORT).exists():
+                wanted = (REPORT, REGIONS) if run.is_explanation else (REPORT,)
+                if altered(run.folder, DERIVED) or not all((run.folder / name).exists() for name in wanted):
+                    if run.is_explanation:
+                        add_relevance(run, attacker, plan.first, model.device)
                     add_saliency(run, model)
                     write_report([run.folder])
     except InputError:

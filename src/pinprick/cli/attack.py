@@ -17,9 +17,6 @@ Methods = Annotated[
     list[str] | None,
     option("--method", "NAME", "From `pinprick methods`, or your own FILE.py:NAME; repeat for several. Default: auto."),
 ]
-Settings = Annotated[
-    list[str] | None, option("--set", "KEY=VALUE", "A method's setting; METHOD.KEY=VALUE for one of several.")
-]
 Form = Annotated[
     str | None, option("--form", "F", "Search the model as plain, fused, bf16 or fp16. Default: the quickest.")
 ]
@@ -50,7 +47,7 @@ def attack(
     budget: options.Budget = None,
     mask: options.Mask = None,
     steps: options.Steps = None,
-    settings: Settings = None,
+    settings: options.Settings = None,
     space: Space = None,
     jpeg: Jpeg = None,
     guide: Guide = None,

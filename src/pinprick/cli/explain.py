@@ -14,6 +14,10 @@ Targets = Annotated[
     option("--target", "T", "A class by name or index, or best, worst or random; repeat for several. Default: best."),
 ]
 Confidence = Annotated[str, option("--confidence", "P", "The probability that the target must reach. Default: 0.9.")]
+Methods = Annotated[
+    list[str] | None,
+    option("--method", "NAME", "One that takes regions and a target; repeat for several. Default: counterfactual."),
+]
 _MOST_LISTED = 40
 
 
@@ -23,6 +27,8 @@ def explain(
     out: options.Out,
     target: Targets = None,
     confidence: Confidence = "0.9",
+    method: Methods = None,
+    settings: options.Settings = None,
     max_change: options.MaxChange = None,
     mask: options.Mask = None,
     steps: options.Steps = None,
@@ -35,33 +41,47 @@ def explain(
     device: options.Device = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Show which region would have to change, and into what, for the model to say T."""
+    """Find a region whose change is enough for the model to say T, and measure whether that region matters."""
     sure, largest = options.fraction(confidence, "--confidence"), options.fraction(max_change, "--max-change")
 
+    from pinprick.audit.alignment import reaching_run
     from pinprick.audit.explanation import explain_into, question
+    from pinprick.audit.plan import named_methods
     from pinprick.cli.results import outcome
+    from pinprick.cli.settings import with_settings
+    from pinprick.methods.counterfactual import Counterfactual
+    from pinprick.runs.conclusion import conclusion
+    from pinprick.runs.regions import Relevance, read_relevance
     from pinprick.sources.masks import mask_for
     from pinprick.sources.opening import SourceOptions, open_data, open_model
 
+    names = options.method_names(method or [Counterfactual.name])
+    named = named_methods(
+        [Counterfactual() if name.strip().lower() == Counterfactual.name else name for name in names], steps
+    )
+    methods = with_settings(list(named.values()), settings or [])
     # It is the model's own decision that is explained, right or wrong.
     sources = SourceOptions(limit=limit, classes=classes, mean=mean, std=std, size=size, device=device)
     loaded = open_model(model, sources, batch_size)
-    feed = open_data(data, loaded, sources, labelled=False)
-    posed = question(None, steps, confidence=sure, max_change=largest, mask=mask_for(feed, mask), seed=seed)
-    run = explain_into(out, loaded, feed, target or ["best"], posed)
+    feed = open_data(data, loaded, reaching_run(out.expanduser(), sources), labelled=False)
+    allowed = mask_for(feed, mask)
+    posed = [question(each, None, confidence=sure, max_change=largest, mask=allowed, seed=seed) for each in methods]
+    run = explain_into(out, loaded, feed, target or ["best"], posed, limit)
     if rank_and_world_size()[0] != 0:
         return
 
-    asked = [record for record in run.records if record.target != record.label]
+    for line in [*conclusion(run, str(run.folder)), ""]:
+        say(line)
+    measured, several = read_relevance(run), len({attack.method for attack in run.attacks.values()}) > 1
     for record in run.records[:_MOST_LISTED]:
         if record.status == "success":
-            say(f"{record.image}: {outcome(run, record)}, confidence {percent(record.confidence)}")
+            by = f" ({run.attacks[record.method].method})" * several
+            say(f"{record.image}: {outcome(run, record)}, confidence {percent(record.confidence)}{by}")
+            say(f"  {measured.get((record.index, record.method), Relevance())}")
         elif record.target == record.label:
             say(f"{record.image}: the model already says {run.class_name(record.label)}")
         else:
             say(f"{record.image}: {outcome(run, record)} ({record.method})")
     for line in run.manifest.diagnostics:
         say(f"Note: {line}")
-    found = sum(record.status == "success" for record in asked)
-    say(f"Found {found:,} of {len(asked):,} counterfactuals with a confidence of at least {percent(sure)}.")
     say(f"Report: {run.folder / REPORT}")

@@ -59,6 +59,9 @@ Budget = Annotated[
     str | None,
     option("--budget", "K", "Change at most K pixels or elements; 1,3,5 for several. Default: as few as possible."),
 ]
+Settings = Annotated[
+    list[str] | None, option("--set", "KEY=VALUE", "A method's setting; METHOD.KEY=VALUE for one of several.")
+]
 Mask = Annotated[
     Path | None, option("--mask", "FILE", "A picture or .npy file, white or true where images may change.")
 ]

@@ -9,6 +9,7 @@ from pinprick.report import drawing
 from pinprick.report.drawing import Pixels, Ring
 from pinprick.runs.findings import read_map
 from pinprick.runs.records import Record
+from pinprick.runs.regions import Relevance
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import size_of, unit_of
 from pinprick.text.words import class_name, counted, percent
@@ -53,6 +54,7 @@ class Case:
     size: int
     unit: str
     saliency: Pixels | None = None  # Only an explanation has one.
+    relevance: Relevance | None = None  # The same holds for this.
     reduced: bool = False
 
     def __post_init__(self) -> None:
@@ -76,7 +78,12 @@ class Case:
         return [
             first,
             Panel(shown, "Counterfactual", str(self.after)),
-            Panel(shown, "Region", size, outline=drawing.outline(original, result)),
+            Panel(
+                shown,
+                "Region",
+                f"{size}, {(self.relevance or Relevance()).verdict.removeprefix('region ')}",
+                outline=drawing.outline(original, result),
+            ),
             Panel(drawing.amplified(original, result), "Amplified change", f"up to {peak}/255"),
             Panel(self.saliency, "Saliency", f"for {self.after.name}" if self.saliency.any() else "none"),
         ]
@@ -87,14 +94,14 @@ class Case:
         return _UNCHANGED.get(self.status, "")
 
 
-def stored_case(run: Run, record: Record) -> Case:
+def stored_case(run: Run, record: Record, relevance: Relevance | None = None) -> Case:
     original, result = pair_of(run, record)
     unit, saliency = unit_of(run, record.method), None
     if run.is_explanation and record.status == "success":
         saliency = drawing.saliency(read_map(run, record))
     before = Answer(run.class_name(record.clean_prediction), record.clean_confidence)
     after = Answer(run.class_name(record.prediction), record.confidence)
-    return Case(original, result, record.status, before, after, size_of(record, unit), unit, saliency)
+    return Case(original, result, record.status, before, after, size_of(record, unit), unit, saliency, relevance)
 
 
 def pair_of(run: Run, record: Record) -> tuple[Pixels, Pixels]:
@@ -120,6 +127,7 @@ def cases_of(result: "Result", most: int, class_names: Sequence[str] | None) -> 
             int((result.elements if unit == "element" else result.pixels)[row]),
             unit,
             None if saliency is None else drawing.saliency(saliency[row].cpu().numpy()),
+            getattr(result, "relevance", {row: None})[row],
         )
         for row in range(len(originals))
     ]

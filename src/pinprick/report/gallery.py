@@ -10,6 +10,7 @@ from itertools import zip_longest
 from pinprick.report.cases import Case, stored_case
 from pinprick.report.series import Series
 from pinprick.runs.records import STATUSES, Record
+from pinprick.runs.regions import Relevance, read_relevance
 from pinprick.text.words import counted
 
 MOST_CARDS = 600
@@ -27,6 +28,11 @@ class Card:
     def classes(self) -> list[str]:
         indices = [self.record.label, self.record.prediction, self.record.target]
         return sorted({self.series.run.class_name(index) for index in indices if index is not None})
+
+    @property
+    def relevance(self) -> Relevance | None:
+        """Every counterfactual says whether its region matters, even if only that this was not measured."""
+        return None if self.case.saliency is None else self.case.relevance or Relevance()
 
     @property
     def bounds(self) -> str:
@@ -51,10 +57,11 @@ class Card:
 def choose_cards(everything: list[Series]) -> list[Card]:
     """As many as fit, by image and then by method."""
     cards: dict[tuple[int, int], Card] = {}
-    room = MOST_BYTES
+    room, measured = MOST_BYTES, {series.key: read_relevance(series.run) for series in everything}
     for series, record in _by_interest([series for series in everything if series.method is not None]):
         if (record.index, series.key) not in cards:
-            card = Card(series, record, stored_case(series.run, record))
+            relevance = measured[series.key].get((record.index, record.method))
+            card = Card(series, record, stored_case(series.run, record, relevance))
             room -= card.weight
             if len(cards) == MOST_CARDS or room < 0:
                 break

@@ -43,7 +43,7 @@ def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
     for run, title, ladder in zip(runs, titles, ladders, strict=True):
         summary, budgets = run.figures, shared or ladder
         if run.is_explanation:
-            finding, figures, sentences = list[str](), _explained(run), list[str]()
+            figures, sentences = _explained(run), list[str]()
             warnings = [] if run.manifest.complete else summary.warnings[:1]
             warnings += (
                 [f"{counted(len(run.manifest.skipped), 'unreadable image')} skipped."] if run.manifest.skipped else []
@@ -55,10 +55,16 @@ def overviews(runs: list[Run], titles: list[str]) -> list[Overview]:
             alone = summary.images == summary.best.success == 1
             figures = _fooled(run) if alone else _audited(run, chosen)
             sentences, warnings = headline(run, summary), summary.warnings
-            finding = conclusion(run, title)
         found.append(
             Overview(
-                title, run, _scope(run), finding, figures, sentences, warnings + run.manifest.diagnostics, _facts(run)
+                title,
+                run,
+                _scope(run),
+                conclusion(run, title),
+                figures,
+                sentences,
+                warnings + run.manifest.diagnostics,
+                _facts(run),
             )
         )
     return found

@@ -4,6 +4,7 @@ import shlex
 
 from pinprick.runs.headline import limits
 from pinprick.runs.records import Record
+from pinprick.runs.regions import explained
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import best_records, interval, size_of
 from pinprick.text.words import counted, number, percent
@@ -21,6 +22,8 @@ def conclusion(run: Run, place: str) -> list[str]:
     if not summary.images:
         return ["The run has no results yet: give the same command again to continue it."]
     files = [summary.saved_files] if summary.best.success else []
+    if run.is_explanation:
+        return [*explained(run), *files]
     return [_what_fell(run), *files, f"{_trust(run)}; next, {_next_step(run, place)}."]
 
 

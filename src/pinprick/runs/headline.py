@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pinprick.runs.summary import Share, Summary
 
 NOT_MEASURED = "not measured"
+_MOST_NAMED = 2
 _MOST_BUDGETS = 6  # Beyond so many, 2, 20, 200 and so on are left out.
 
 
@@ -39,6 +40,7 @@ def measure(run: Run, summary: "Summary") -> str:
     """What the share that withstood a run may be called. It is the model's own only after our best search."""
     if not summary.full_effort:
         names = [name + _steps(attack) for name, attack in run.attacks.items()]
+        names = names if len(names) <= _MOST_NAMED else [f"these {len(names)} searches"]
         within = "" if run.settings.queries is None else f" within {run.settings.queries:,} queries"
         return f"{'Not turned into the target' if run.targeted else 'Left'} by {' and '.join(names)}{within}"
     if run.targeted:
