@@ -1,6 +1,7 @@
 """A success holds on what the model returns, for one image alone, and the model is left as it was."""
 
 import copy
+import math
 import threading
 from types import SimpleNamespace
 
@@ -74,20 +75,38 @@ def multi_label(net):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "cause"),
+    ("wrap", "threshold"),
     [
-        (lambda net: lambda x: torch.sigmoid(net(x) - 4), "independent"),
-        (lambda net: lambda x: torch.sigmoid(100 * (net(x) - net(x).amax(1, True)) + 50), "independent"),
-        (lambda net: lambda x: (net(x).sigmoid() + net(x.flip(1)).sigmoid()) / 2, "independent"),
-        (lambda net: lambda x: nn.functional.logsigmoid(net(x)), "independent"),
-        (lambda net: lambda x: 1 / (1 + np.exp(-net(x).detach().numpy().clip(-50, 50))), "independent"),
-        (multi_label, "multi_label_classification"),
-        (lambda net: lambda x: nn.functional.normalize(net(x)), "embeddings"),
-        (lambda net: lambda x: {"image_embeds": net(x)}, "give a classifier"),
+        (lambda net: lambda x: torch.sigmoid(net(x) - 4), 0.5),
+        (lambda net: lambda x: torch.sigmoid(100 * (net(x) - net(x).amax(1, True)) + 50), 0.5),
+        (lambda net: lambda x: (net(x).sigmoid() + net(x.flip(1)).sigmoid()) / 2, 0.5),
+        (lambda net: lambda x: nn.functional.logsigmoid(net(x)), math.log(0.5)),
+        (lambda net: lambda x: 1 / (1 + np.exp(-net(x).detach().numpy().clip(-50, 50))), 0.5),
+        (multi_label, 0),
     ],
 )
-def test_outputs_that_are_no_choice_among_classes_are_refused(net, batch, wrap, cause):
-    with pytest.raises(pinprick.InputError, match=cause):
+def test_independent_scores_are_attacked_as_tags(net, batch, wrap, threshold):
+    model, images = wrap(net), batch[0][:2]
+    result = pinprick.attack(model, images, steps=100)
+    before, after = (torch.as_tensor(model(each)) > threshold for each in (images, result.adversarial))
+    assert result.goal == pinprick.Tags(0.5)
+    assert result.success.all()
+    assert (before != after).any(1).all()
+    assert torch.equal(result.predictions, after)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "returned"),
+    [
+        (lambda net: lambda x: nn.functional.normalize(net(x)), "embeddings"),
+        (lambda net: lambda x: {"image_embeds": net(x)}, "image_embeds"),
+        (lambda net: net[:3], r"shape \(1, 8, 12, 12\)"),
+        (lambda net: lambda x: ["a caption"] * len(x), "str"),
+        (lambda net: lambda x: (10 * net(x)).long(), "whole numbers"),
+    ],
+)
+def test_an_output_that_is_no_decision_is_named_and_points_to_goal(net, batch, wrap, returned):
+    with pytest.raises(pinprick.InputError, match=rf"{returned}.*pinprick\.Goal"):
         attack(wrap(net), batch[0])
 
 

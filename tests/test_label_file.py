@@ -4,7 +4,7 @@ import pytest
 
 from pinprick import InputError
 from pinprick.sources.classes import ClassNames
-from pinprick.sources.labelling import given_labels
+from pinprick.sources.labelling import given_labels, model_labels
 from pinprick.sources.typed import read_text
 
 IMAGES = ["cats/café, au lait.png", "dogs/0042.JPG", "dogs/=1+1.png"]
@@ -18,7 +18,7 @@ def table(rows=ROWS, separator=",", end="\n"):
 
 def read(tmp_path, content, images=IMAGES):
     (tmp_path / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return given_labels(tmp_path / "labels.csv", images, True, CLASSES)[0]
+    return model_labels(given_labels(tmp_path / "labels.csv", images, True, CLASSES, False), CLASSES, False, "")[0]
 
 
 def renamed(*names):

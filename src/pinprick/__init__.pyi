@@ -2,7 +2,12 @@ from .audit.evaluation import RunOptions as RunOptions
 from .audit.evaluation import evaluate as evaluate
 from .audit.explanation import Explanation as Explanation
 from .audit.explanation import explain as explain
+from .core.decision import Decision as Decision
+from .core.decision import Found as Found
 from .core.goal import Goal as Goal
+from .core.goals.tags import Tags as Tags
+from .core.goals.top_k import TopK as TopK
+from .core.goals.vanish import Vanish as Vanish
 from .core.method import Method as Method
 from .core.method import Support as Support
 from .core.problem import Problem as Problem

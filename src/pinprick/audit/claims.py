@@ -90,4 +90,4 @@ def _misquoted(path: str, logits: Tensor, prediction: int, confidence: float) ->
 
 
 def _answer(logits: Tensor) -> int:
-    return int(TopClass().decision(logits[None])[0])
+    return int(TopClass().decision(logits[None], len(logits))[0])

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pinprick.core import detections
+from pinprick.core.decision import Found
 from pinprick.core.model_state import ModelState, module_of
-from pinprick.core.outputs import Output, as_logits, scores_in
+from pinprick.core.outputs import Output, Reading, as_logits, scores_in
 from pinprick.errors import InputError, ModelError
 
 Model = Callable[[Tensor], Any]
+USUAL_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +25,10 @@ class Classifier:
     state: ModelState
     device: torch.device
     dtype: torch.dtype  # What the model is fed.
+    reading: Reading = Reading()
     output: Output = Output.LOGITS
-    classes: int = 0  # For a model that returns class indices: how many there are, at most.
+    classes: int = 0  # How many there are. For class indices and lists of detections, it may be only an upper bound.
+    shape: tuple[int, ...] = ()  # That of one image's output, where it is read raw.
     resolution: float = torch.finfo(torch.float32).eps  # The relative spacing of the numbers that it returns.
     least_batch: int = 1  # Smaller batches are padded to this size.
     most_batch: int | None = None  # Larger ones are split.
@@ -46,13 +51,49 @@ class Classifier:
             parts.append(read(torch.cat([part, padding]))[: len(part)])
         return torch.cat(parts)
 
-    def scores(self, batch: Tensor) -> Tensor:
-        """What one call of the model returns, as (N, K)."""
+    def scores(self, batch: Tensor, *, steering: bool = False) -> Tensor:
+        """What one call of the model returns, as (N, K). `steering` spares a detector its post-processing."""
+        output = self.answer(batch)
+        if (found := self.detected(output)) is None:
+            return scores_in(output, len(batch), self.reading.raw).to(self.device)
+        read = detections.steering_logits if steering else detections.judging_logits
+        with model_failures():
+            logits = read(found, self._detector_classes(found), self.threshold).to(self.device)
+        if len(logits) != len(batch):
+            raise InputError(
+                f"The detector returns {len(logits)} results for {len(batch)} images: return one for each."
+            )
+        # Empty lists of detections do not depend on the images, and autograd would take that for an error.
+        return logits + 0 * batch[:, 0, 0, :1].to(logits) if batch.requires_grad else logits
+
+    def objects_in(self, image: Tensor) -> tuple[Found, ...]:
+        """What a detector finds in one (C, H, W) image, at or above the threshold."""
+        found = self.detected(self.answer(image.expand(self.least_batch, -1, -1, -1)))
+        assert found is not None
+        with model_failures():
+            return detections.detections(found, self.classes, self.threshold, image.shape[1:])[0]
+
+    def answer(self, batch: Tensor) -> object:
+        """What one call of the model returns."""
         # The model gets a copy, because some normalise their input in place.
         given = batch.to(self.device, self.dtype, copy=True)
         with self.state.forward_pass(), model_failures():
-            output = self.model(given)
-        return scores_in(output, len(batch)).to(self.device)
+            return self.model(given)
+
+    def detected(self, output: object) -> detections.Queries | detections.Listed | None:
+        """The output, if it is read as detections. A goal of the user's own gets the logits of queries as they are."""
+        found = detections.detector_output(output)
+        return None if self.reading.raw and isinstance(found, detections.Queries) else found
+
+    @property
+    def threshold(self) -> float:
+        return self.reading.threshold or USUAL_THRESHOLD
+
+    def _detector_classes(self, found: detections.Queries | detections.Listed) -> int:
+        """Until the model has been probed, they follow from its answer."""
+        if self.output is not Output.DETECTIONS and isinstance(found, detections.Queries):
+            return detections.classes_of(found, self.state.modules)
+        return self.classes or detections.ROOM_FOR_CLASSES
 
 
 def home_of(model: Model, images: Tensor) -> Tensor:

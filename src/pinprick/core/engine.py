@@ -17,6 +17,7 @@ from pinprick.text import diagnostics
 # The pixels in a batch: what keeps a CPU's activations in its cache, and what fills a GPU.
 _BATCH_PIXELS = {"cpu": 32 * 32 * 32, "cuda": 64 * 224 * 224}
 _FEWEST_IMAGES, _MOST_IMAGES = 4, 1024
+_MOST_PIXELS = {"cpu": 2**20, "cuda": 2**22}  # A backward pass of a ResNet-50 keeps about 2 GB for a million pixels.
 
 
 class Replayer(Protocol):
@@ -76,7 +77,7 @@ class Engine:
     ) -> tuple[Tensor, dict[int, str]]:
         """The judge's logits, or a guide's, as (N, draws, K). They are NaN where it raises; those errors come too."""
         read, crashes = guide or self.judge.classifier, dict[int, str]()
-        logits = images.new_full((len(images), self.judge.draws, self.judge.classes), torch.nan)
+        logits = images.new_full((len(images), self.judge.draws, self.judge.outputs), torch.nan)
 
         def classify(rows: Tensor) -> None:
             for draw in range(self.judge.draws):
@@ -89,4 +90,6 @@ class Engine:
 
 
 def batch_size_for(device: torch.device, shape: tuple[int, ...]) -> int:
-    return min(max(_BATCH_PIXELS[device.type] // (shape[-2] * shape[-1]), _FEWEST_IMAGES), _MOST_IMAGES)
+    pixels = shape[-2] * shape[-1]
+    fewest = min(_FEWEST_IMAGES, max(_MOST_PIXELS[device.type] // pixels, 1))
+    return min(max(_BATCH_PIXELS[device.type] // pixels, fewest), _MOST_IMAGES)

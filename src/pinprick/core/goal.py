@@ -2,57 +2,95 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from pinprick.core.decision import Decision, Found, likeliest_first
+from pinprick.core.outputs import Reading
 from pinprick.core.rows import Rows
 
-_TEMPERATURE = 0.1  # The softmax that weighs the wrong classes divides by this share of the logits' scale.
+TEMPERATURE = 0.1  # A softmax that weighs the ways to a goal divides by this share of the logits' scale.
 
 
 class Goal(ABC):
-    """What counts as fooled. A subclass needs only `margin`; the other methods may make the search quicker.
+    """What counts as fooled. A subclass needs only `margin`, and may add `loss` to give the search a smoother way.
 
-    Every method gets (N, K) logits and (N,) `classes`, which holds each image's label, or its target if `targeted`.
+    Both get what the model returns for a batch, as a float32 tensor of its own shape, and one row for each image of
+    the `labels` that were given. Without labels, that is the position of the model's top score. A subclass that sets
+    `targeted` gets each image's `target` in their place.
+
+    The other methods serve Pinprick's own goals. They get (N, K) logits, and `classes` as `posed` makes them.
     """
 
     targeted: ClassVar[bool] = False
+    reading: ClassVar[Reading] = Reading(raw=True)
 
     @abstractmethod
     def margin(self, logits: Tensor, classes: Tensor) -> Tensor:
-        """(N,) values that are negative exactly where the model is fooled, and differentiable in the logits."""
+        """(N,) values that are negative exactly where the model is fooled. A gradient makes the search far better."""
+
+    def loss(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """(N,) values that fall on the way to the goal: a smooth stand-in for the margin."""
+        return self.margin(logits, classes)
 
     def adjusted(self, logits: Tensor, classes: Tensor) -> Tensor:
         """The logits as the other methods are to get them."""
         return logits
 
-    def loss(self, logits: Tensor, classes: Tensor) -> Tensor:
-        """A smooth stand-in for the margin, for the methods whose papers use cross-entropy."""
-        return self.margin(logits, classes)
-
     def directions(self, logits: Tensor, classes: Tensor, most: int) -> tuple[Tensor, Tensor]:
         """Up to `most` ways to the goal: (N, R, K) weights on the logits, and how far each weighted sum must rise."""
-        with torch.enable_grad():
-            leaf = logits.detach().requires_grad_()
-            margin = self.margin(leaf, classes)
-            (slope,) = torch.autograd.grad(margin.sum(), leaf)
-        return -slope[:, None], margin.detach()[:, None]
+        return _descent(self.margin, logits, classes)[:, None], self.margin(logits, classes)[:, None]
 
     def heading(self, logits: Tensor, classes: Tensor, favour: Tensor, scale: Tensor) -> Tensor:
         """(N, K) weights on the logits to climb from here. `favour` is added to them to choose among directions."""
-        return self.directions(logits, classes, 1)[0][:, 0]
+        return _descent(self.loss, logits, classes)
 
-    def decision(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The class that the model says, or -1 without finite logits, and its probability."""
+    def scale(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """The usual size of the clean margins, as one number."""
+        return self.margin(logits, classes).abs().nanmedian()
+
+    def decision(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Which of its `count` classes the model says, or -1 without finite logits, and with what probability."""
         finite = logits.isfinite().all(1)
         return torch.where(finite, logits.argmax(1), -1), torch.where(finite, logits.softmax(1).amax(1), 0)
 
-    def already_wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def own_labels(self, logits: Tensor, count: int) -> Tensor:
+        """What stands in for labels that were not given."""
+        labels = self.decision(logits, count)[0]
+        return labels.masked_fill(labels == -1, 0)
+
+    def posed(self, labels: Tensor, targets: Tensor | None) -> "PosedGoal":
+        """This goal for images with these labels and targets."""
+        return PosedGoal(self, labels if targets is None else targets)
+
+    def already_wrong(self, logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
         """Where the clean image leaves nothing to attack."""
-        return self.margin(logits, labels) < 0
+        return self.margin(logits, classes) < 0
+
+    def decisions(self, logits: Tensor, classes: Tensor, final: Tensor) -> list[Decision]:
+        """The model's answers in the terms of this goal. `final` are the logits with which the attack ended."""
+        labels = classes.tolist() if classes.ndim == 1 and not classes.is_floating_point() else [0] * len(classes)
+        margins = self.margin(logits, classes).nan_to_num(0).tolist()
+        return [Decision(label, None, margin) for label, margin in zip(labels, margins, strict=True)]
+
+
+def _descent(value: Callable[[Tensor, Tensor], Tensor], logits: Tensor, classes: Tensor) -> Tensor:
+    with torch.enable_grad():
+        leaf = logits.detach().requires_grad_()
+        return -torch.autograd.grad(value(leaf, classes).sum(), leaf)[0]
+
+
+def stated(scores: Tensor, labels: Tensor, margins: Tensor, given: Tensor) -> list[Decision]:
+    """Decisions from (N, classes) probabilities, of which those that are `given` make up the model's answer."""
+    scores, found = scores.nan_to_num(0), [list[Found]() for _ in labels]
+    for (row, label), score in zip(given.nonzero().tolist(), scores[given].tolist(), strict=True):
+        found[row].append(Found(label, score))
+    rows = zip(labels.tolist(), own_logit(scores, labels).tolist(), margins.nan_to_num(0).tolist(), found, strict=True)
+    return [Decision(label, score, margin, likeliest_first(each)) for label, score, margin, each in rows]
 
 
 def own_logit(logits: Tensor, classes: Tensor) -> Tensor:
@@ -68,6 +106,7 @@ def other_logits(logits: Tensor, classes: Tensor) -> Tensor:
 class TopClass(Goal):
     """Any other class than the label comes first."""
 
+    reading: ClassVar[Reading] = Reading()
     sign: ClassVar[int] = 1  # Whether the goal's class must fall behind the others, or get ahead of them.
 
     def margin(self, logits: Tensor, classes: Tensor) -> Tensor:
@@ -87,11 +126,11 @@ class TopClass(Goal):
 
     def heading(self, logits: Tensor, classes: Tensor, favour: Tensor, scale: Tensor) -> Tensor:
         # Any one wrong class will do, and of many the likeliest lie closer together. A target has to beat them all.
-        temperature = _TEMPERATURE / (1 if self.targeted else max(math.log10(logits.shape[1]), 1))
+        temperature = TEMPERATURE / (1 if self.targeted else max(math.log10(logits.shape[1]), 1))
         weights = (other_logits(logits + favour, classes) / (temperature * scale[:, None])).softmax(1)
         return self.sign * weights.scatter(1, classes[:, None], -1.0)
 
-    def already_wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def already_wrong(self, logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
         return logits.argmax(1) != labels
 
 
@@ -114,10 +153,10 @@ class TargetClass(TopClass):
 
 @dataclass
 class PosedGoal(Rows):
-    """A goal with its class for each image of a batch: `problem.goal`."""
+    """A goal with what it needs to know of each image of a batch: `problem.goal`."""
 
     kind: Goal
-    classes: Tensor
+    classes: Tensor  # (N,) for a goal about the top class. Another goal may keep a row of values for each image.
 
     def margin(self, logits: Tensor) -> Tensor:
         return self.kind.margin(logits, self.classes)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from pinprick.core.classifier import Classifier, model_failures
 from pinprick.core.isolation import cudnn_flags
-from pinprick.core.outputs import Activations, as_logits
+from pinprick.core.outputs import SIGMOIDS, Activations, Output, as_logits
 
 PLAIN = "plain"  # The form of a guide that runs the model as it is.
 
@@ -37,6 +37,8 @@ class Guide:
     def __call__(self, images: Tensor) -> Tensor:
         """(N, K) float32 logits."""
         with nullcontext() if self.cudnn else cudnn_flags(enabled=False):
+            if self.classifier.output is Output.DETECTIONS:
+                return self.classifier.in_batches(images, partial(self.classifier.scores, steering=True))
             if self.under_softmax:
                 return self.classifier.in_batches(images, self._under_softmax)
             return self.classifier(images)
@@ -73,6 +75,10 @@ class Guide:
         returned = as_logits(scores, self.classifier.output)
         if not (calls := activations.shaped_like(scores)):
             return returned
+        if self.classifier.output.is_tags:
+            name, before, after = calls[-1]
+            is_last = (after[-1] == scores).all(1, keepdim=True) & (name in SIGMOIDS)
+            return torch.where(is_last, as_logits(before[-1], Output.TAG_LOGITS), returned)
         members = torch.stack([as_logits(member) for _, before, _ in calls for member in before])
         resemblance = torch.cosine_similarity(_centred(members.detach()), _centred(returned.detach()), 2)[..., None]
         shares = resemblance.where(resemblance > _LEAST_RESEMBLANCE, 0)

@@ -56,6 +56,33 @@ def as_classes(classes: Classes, what: str, count: int) -> Tensor:
     return indices.long().expand(count).clone()
 
 
+def as_tags(labels: Classes, count: int, tags: int) -> Tensor:
+    """(N, tags) booleans, from multi-hot rows or from one tag's index for each image."""
+    given = _tensor(labels, "labels")
+    rows = given[:, None] if tags == 1 and given.ndim == 1 else given[None] if count == 1 and given.ndim == 1 else given
+    if rows.shape == (count, tags):
+        if ((rows != 0) & (rows != 1)).any():
+            raise InputError("labels holds values other than 0 and 1: give 1 for each tag that an image has.")
+        return rows.to(torch.bool, copy=True)
+    if given.numel() != count:
+        raise InputError(
+            f"labels has shape {tuple(given.shape)} for {count} images of {tags} tags: give a row of 0 and 1 for each."
+        )
+    indices = check_known(as_classes(given, "labels", count), "labels", tags)
+    return indices[:, None] == torch.arange(tags, device=indices.device)
+
+
+def as_rows(labels: Classes, count: int) -> Tensor:
+    """Labels for a goal of the user's own: anything with a row for each image."""
+    rows = _tensor(labels, "labels")
+    rows = rows[None] if count == 1 and rows.ndim == 0 else rows
+    if rows.shape[:1] != (count,):
+        raise InputError(f"labels has shape {tuple(rows.shape)} for {count} images: give one row for each.")
+    if rows.is_floating_point():
+        return rows.to(torch.float32, copy=True)
+    return rows.to(torch.bool if rows.dtype == torch.bool else torch.int64, copy=True)
+
+
 def check_known(classes: Tensor, what: str, known: int) -> Tensor:
     unknown = classes[(classes < 0) | (classes >= known)]
     if len(unknown):

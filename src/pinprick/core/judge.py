@@ -6,15 +6,28 @@ import torch
 from torch import Tensor
 
 from pinprick.core.classifier import Classifier
-from pinprick.core.goal import PosedGoal
+from pinprick.core.goal import Goal, PosedGoal
+from pinprick.core.goals.tags import Tags
+from pinprick.core.goals.vanish import Vanish
+from pinprick.core.outputs import Output
 
 
 @dataclass(frozen=True, eq=False)
 class Judge:
     classifier: Classifier
-    classes: int
+    outputs: int  # The number of logits for each image.
     draws: int = 1  # How often a success must repeat: more than once if the model is random.
-    classes_known: bool = True  # A model that returns class indices does not show how many there are.
+    classes_known: bool = True  # Class indices and lists of detections do not show how many classes there are.
+
+    @property
+    def classes(self) -> int:
+        return self.classifier.classes
+
+    @property
+    def own_goal(self) -> Goal | None:
+        """The goal that the model's kind of output implies, unless that is the top class."""
+        output, threshold = self.classifier.output, self.classifier.threshold
+        return Tags(threshold) if output.is_tags else Vanish(threshold) if output is Output.DETECTIONS else None
 
     @property
     def device(self) -> torch.device:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from numbers import Integral
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from pinprick.errors import InputError
@@ -16,6 +18,8 @@ from pinprick.errors import InputError
 SOFTMAXES, SIGMOIDS = {"softmax", "_softmax", "special_softmax"}, {"sigmoid", "sigmoid_", "special_expit"}
 LOG_SIGMOIDS = {"logsigmoid", "log_sigmoid"}
 SATURATED = -87.0  # The logarithm of a probability that float32 cannot tell from zero.
+SURE = 11.5  # Above these log-odds, a float32 probability moves in steps too coarse to compare.
+OWN_GOAL = "For any other output, subclass pinprick.Goal with a margin of your own, and give that as the goal."
 _MOST_MEMBERS = 32  # An ensemble that goes through one softmax may have this many members.
 _EMBEDDING_KEY = re.compile("embed|feature|hidden|pooler", re.IGNORECASE)
 
@@ -24,6 +28,24 @@ class Output(Enum):
     LOGITS = auto()  # Log-probabilities too: they differ from logits by a constant per image.
     PROBABILITIES = auto()
     LABELS = auto()  # Class indices, which are read as one-hot probabilities.
+    # These three hold an independent score for each tag, and are read as log-odds.
+    TAG_LOGITS = auto()
+    TAG_PROBABILITIES = auto()
+    TAG_LOG_PROBABILITIES = auto()
+    DETECTIONS = auto()  # See detections.py.
+    RAW = auto()  # Any tensor, flattened for a goal of the user's own.
+
+    @property
+    def is_tags(self) -> bool:
+        return self in (Output.TAG_LOGITS, Output.TAG_PROBABILITIES, Output.TAG_LOG_PROBABILITIES)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a goal asks of the way in which a model's output is read. By default, the output itself decides."""
+
+    threshold: float | None = None  # Each score is held against this: the model gives tags or detections.
+    raw: bool = False  # The values are left as they are.
 
 
 def operator_name(func: Callable[..., Any]) -> str:
@@ -72,37 +94,62 @@ def _by_member(before: Tensor, after: Tensor, scores: Tensor) -> tuple[Tensor, T
     return torch.where(outer_fits, outer[0], inner[0]), torch.where(outer_fits, outer[1], inner[1])
 
 
-def scores_in(output: object, count: int) -> Tensor:
-    """The (N, K) scores in a tensor, an array, a dict, a tuple or an object with `.logits`."""
+def tensor_in(output: object, count: int, raw: bool = False) -> Tensor:
+    """The tensor, with a row for each image, in an array, a dict, a tuple or an object with `.logits`."""
     if isinstance(output, Mapping):
-        if "logits" not in output and (len(output) != 1 or _EMBEDDING_KEY.search(str(*output))):
-            raise InputError(
-                f"The model returns a dict with keys {list(output)}: give a classifier, and name its class scores "
-                "'logits'."
-            )
-        return scores_in(output["logits"] if "logits" in output else next(iter(output.values())), count)
+        key = next((key for key in ("logits", "out") if key in output), next(iter(output), None))
+        if key not in ("logits", "out") and (len(output) != 1 or (_EMBEDDING_KEY.search(str(key)) and not raw)):
+            remedy = "give a function that returns the one tensor which the goal needs"
+            remedy = f"{remedy}." if raw else f"give a classifier, and name its class scores 'logits'. {OWN_GOAL}"
+            raise InputError(f"The model returns a dict with keys {list(output)}: {remedy}")
+        return tensor_in(output[key], count, raw)
     if hasattr(output, "logits"):
-        return scores_in(output.logits, count)
+        return tensor_in(output.logits, count, raw)
     if isinstance(output, tuple | list) and output and not isinstance(output[0], Integral | list):
-        return scores_in(output[0], count)
-    scores = (
+        return tensor_in(output[0], count, raw)
+    values = (
         torch.tensor(output)
         if isinstance(output, np.ndarray | list | Integral) and np.asarray(output).dtype.kind in "biuf"
         else output
     )
-    if not isinstance(scores, Tensor):
-        raise InputError(f"The model returns {type(scores).__name__}: it must return class scores or class indices.")
-    # A model that ends in squeeze() drops the batch axis of a single image.
-    scores = scores.reshape(1, -1) if count == 1 and scores.ndim < 2 else scores
-    if scores.shape[:1] != (count,) or any(side != 1 for side in scores.shape[2:]):
+    if not isinstance(values, Tensor):
         raise InputError(
-            f"The model returns shape {tuple(scores.shape)} for {count} images: it must return (images, classes)."
+            f"The model returns {type(values).__name__}: it must return class scores, class indices or detections, or "
+            "any tensor if the goal is your own subclass of pinprick.Goal."
+        )
+    # A model that ends in squeeze() drops the batch axis of a single image.
+    values = values[None] if count == 1 and values.ndim < 2 and values.shape != (1,) else values
+    if values.shape[:1] != (count,) or values.numel() == 0:
+        raise InputError(
+            f"The model returns shape {tuple(values.shape)} for {count} images: it must return a row for each, as in "
+            "(images, classes). That holds for a subclass of pinprick.Goal too."
+        )
+    return values
+
+
+def scores_in(output: object, count: int, raw: bool = False) -> Tensor:
+    """The model's output as (N, K). Only with `raw` may it have more axes."""
+    scores = tensor_in(output, count, raw)
+    if not raw and any(side != 1 for side in scores.shape[2:]):
+        raise InputError(
+            f"The model returns shape {tuple(scores.shape)} for {count} images, and a classifier must return "
+            f"(images, classes). {OWN_GOAL}"
         )
     return scores.reshape(count, -1)
 
 
+def log_odds(probabilities: Tensor) -> Tensor:
+    """Finite for every probability, and at most `SURE`. The gradient goes on beyond that."""
+    number = torch.finfo(torch.float32)
+    odds = probabilities.clamp(min=number.tiny).log() - (1 - probabilities).clamp(min=number.eps / 2).log()
+    return odds - (odds.detach() - SURE).relu()
+
+
 def as_logits(scores: Tensor, output: Output = Output.LOGITS, classes: int = 0) -> Tensor:
-    """float32 logits in the same order as the scores. One unit stands for two classes, and is the score of class 1."""
+    """float32 logits in the same order as the scores. One unit stands for two classes, and is the score of class 1.
+
+    One tag, or one raw value, is followed by a zero, so that every output has a spread to measure errors against.
+    """
     if output is Output.LABELS:
         indices = scores.long()
         if indices.max() >= classes:
@@ -111,7 +158,14 @@ def as_logits(scores: Tensor, output: Output = Output.LOGITS, classes: int = 0) 
             )
         # A negative index is how a model declines to answer, which is no class.
         scores = torch.where(indices < 0, torch.nan, (indices == torch.arange(classes, device=scores.device)).float())
-    scores, probabilities = scores.float(), output is not Output.LOGITS
+    scores, tiny = scores.float(), torch.finfo(torch.float32).tiny
+    if output.is_tags or output in (Output.DETECTIONS, Output.RAW):
+        if output is Output.TAG_PROBABILITIES:
+            scores = log_odds(scores)
+        elif output is Output.TAG_LOG_PROBABILITIES:
+            scores = scores.clamp(min=SATURATED) - (-scores.expm1()).clamp(min=tiny).log()
+        return pad(scores, (0, 1)) if scores.shape[1] == 1 else scores
+    probabilities = output is not Output.LOGITS
     if scores.shape[1] == 1:
         scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
-    return scores.clamp(min=torch.finfo(torch.float32).tiny).log() if probabilities else scores
+    return scores.clamp(min=tiny).log() if probabilities else scores

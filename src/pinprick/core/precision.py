@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pinprick.core.classifier import Classifier
-from pinprick.core.outputs import operator_name
+from pinprick.core.outputs import Output, operator_name
 
 _DEVIATIONS = 5
+_MEDIAN_TO_DEVIATION = 2.1  # From the median size of a normal error to the deviation of a difference of two.
 _MOST_DRIFT = 0.01  # A few images near the boundary have no spread to measure against.
 _DETUNING = 1.37  # Moves the rounding off TF32's own grid, so that it shows on a GPU as well.
 
@@ -41,6 +42,9 @@ def tf32_drift(classifier: Classifier, sample: Tensor, logits: Tensor) -> float:
     with _RoundedConvolutions():
         errors = classifier.logits(sample, len(sample)) - logits
     deviation = (2 * errors.var(1)).nanmean().sqrt()
+    if classifier.output is Output.DETECTIONS:
+        # Absent detections do not move at all, and faint ones come and go, so only the median error says anything.
+        deviation = _MEDIAN_TO_DEVIATION * errors.abs().masked_fill(errors == 0, torch.nan).nanmedian()
     drift = _DEVIATIONS * deviation / (logits.amax(1) - logits.amin(1)).nanmean()
     return float(drift.nan_to_num(0).clamp(max=_MOST_DRIFT))
 

@@ -11,16 +11,27 @@ from pinprick.core.engine import Engine
 from pinprick.core.inputs import as_count
 from pinprick.core.isolation import isolated
 from pinprick.core.model_state import ModelState
+from pinprick.core.outputs import Reading
 from pinprick.core.probing import probe
 from pinprick.core.threat import from_bytes
 from pinprick.errors import InputError
 
+_MOST_ENGINES = 4  # Each may hold a copy of the model, and a detector's photos may each have a shape of their own.
+
 
 class ProbedModel:
-    """`guide` is another model that steers the search, and `classes` their number if the model returns indices."""
+    """`guide` is another model that steers the search, and `classes` their number if the model returns indices.
+
+    `reading` is how its output is read wherever a call does not say.
+    """
 
     def __init__(
-        self, model: Model, batch_size: int | None = None, guide: Model | None = None, classes: int | None = None
+        self,
+        model: Model,
+        batch_size: int | None = None,
+        guide: Model | None = None,
+        classes: int | None = None,
+        reading: Reading = Reading(),
     ) -> None:
         for name, given in {"model": model, "guide": model if guide is None else guide}.items():
             if not callable(given):
@@ -29,30 +40,49 @@ class ProbedModel:
                 )
         self.model, self.batch_size, self.state = model, as_count(batch_size, "batch_size", 1), ModelState(model)
         self.guide, self.classes = None if guide is None else ProbedModel(guide, batch_size), classes
+        self.reading = reading
         self._probed: dict[tuple[object, ...], tuple[Engine, Tensor, Tensor]] = {}
 
     @contextmanager
     def engine(
-        self, images: Tensor, seed: int = 0, *, recheck: bool = False, queries: int | None = None
+        self,
+        images: Tensor,
+        seed: int = 0,
+        *,
+        recheck: bool = False,
+        queries: int | None = None,
+        reading: Reading | None = None,
     ) -> Iterator[Engine]:
         """The engine for images like these, in a block that is seeded and leaves the model and the caller alone.
 
         With `recheck`, a model whose weights have changed is probed again. The probes keep within `queries`.
         """
-        home = home_of(self.model, images)
+        home, reading = home_of(self.model, images), reading or self.reading
         key = (images.shape[1:], home.device, home.dtype)
         with isolated(home.device, seed), self.state.protected(), ExitStack() as stack:
-            surrogate = _as_surrogate(stack, self.guide.engine(images, seed, recheck=recheck)) if self.guide else None
+            steering = self.guide and self.guide.engine(images, seed, recheck=recheck, reading=reading)
+            surrogate = _as_surrogate(stack, steering) if steering else None
             # The probes do not run in every call, so they must not move the search's random numbers.
             with isolated(home.device, 0):
-                if key not in self._probed or (recheck and _has_changed(*self._probed[key])):
+                probed = self._probed.pop((*key, reading), None)
+                if probed is None or (recheck and _has_changed(*probed)):
                     classes = self.classes or (surrogate.judge.classes if surrogate else None)
-                    self._probed[key] = probe(self.model, self.state, images, self.batch_size, queries, classes)
-            engine = self._probed[key][0]
-            if surrogate and surrogate.judge.classes != engine.judge.classes:
+                    probed = probe(self.model, self.state, images, self.batch_size, queries, classes, reading)
+            engine, judge = probed[0], probed[0].judge
+            # Asking for the goal that the model implies anyway needs no second probe.
+            self._probed |= {
+                (*key, each): probed for each in (judge.own_goal.reading if judge.own_goal else reading, reading)
+            }
+            self._probed = dict(list(self._probed.items())[-_MOST_ENGINES:])
+            if surrogate and (surrogate.judge.classes, surrogate.judge.outputs) != (judge.classes, judge.outputs):
                 raise InputError(
                     f"The guide has {surrogate.judge.classes} classes and the model {engine.judge.classes}: give a "
                     "guide with the model's classes, in the same order."
+                )
+            if surrogate and surrogate.judge.own_goal and not engine.judge.own_goal:
+                raise InputError(
+                    "The guide gives tags or detections, and the model seems to choose one class: give a guide of the "
+                    "model's kind, or goal=pinprick.Tags() (--threshold 0.5) if the model gives tags too."
                 )
             engine.surrogate = surrogate
             yield engine

@@ -1,19 +1,22 @@
 """Getting to know a model before it is attacked: what it takes, what it returns, and what its answer depends on."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from pinprick.core.classifier import Classifier, Model, home_of
+from pinprick.core.detections import PER_CLASS, Queries
 from pinprick.core.engine import Engine, batch_size_for
 from pinprick.core.guide import Guide
 from pinprick.core.judge import Judge
 from pinprick.core.model_state import ModelState
-from pinprick.core.output_kind import check_declared, output_kind
-from pinprick.core.outputs import Activations, Output, as_logits
+from pinprick.core.output_kind import output_kind
+from pinprick.core.outputs import Activations, Output, Reading, as_logits, tensor_in
 from pinprick.core.threat import from_bytes, to_bytes
 from pinprick.core.verdict import tolerance
 from pinprick.errors import InputError, ModelError
@@ -25,6 +28,7 @@ BATCH_DRIFT = 0.01  # Another batch size may round the logits by this share of t
 _MOST_CLASSES = (1024, 32768)  # Bare class indices get room for the first, or for the second if one is large.
 _USUAL_BATCHES = (2, 4, 8, 16, 32, 64)
 _MOST_TRIAL_VALUES = 64 * 3 * 224 * 224  # A batch that only tests for a fixed size holds at most this many.
+_MOST_RAW_VALUES = 2**26  # One image's output may hold this many, as 256 classes for each of 512×512 pixels do.
 _NOISE_DRAWS, _CLEAR_SHIFT = 8, 8  # Two sets of draws differ if their means lie this many standard errors apart.
 
 
@@ -35,12 +39,14 @@ class _Counted:
     model: Model
     most: int | None
     passes: int = 0
+    latest: object = None  # What it returned last.
 
     def __call__(self, images: Tensor) -> object:
         self.passes += len(images)
         if self.most is not None and self.passes > self.most:
             raise InputError("queries is too small even to check the model: give at least 50.")
-        return self.model(images)
+        self.latest = self.model(images)
+        return self.latest
 
 
 def probe(
@@ -50,34 +56,34 @@ def probe(
     batch_size: int | None,
     queries: int | None = None,
     classes: int | None = None,
+    reading: Reading = Reading(),
 ) -> tuple[Engine, Tensor, Tensor]:
     """Probe the model on the first image that it accepts, and on one unlike it. The state must be protected.
 
-    `classes` is needed only of a model that returns class indices.
+    `classes` is needed only of a model that returns class indices or lists of detections.
 
     Returns:
         The engine, and that image with its logits, which show later whether the model has changed.
 
     Raises:
-        InputError: The model fails, is no classifier, or depends on its history or a batch that it must have.
+        InputError: The model fails, cannot be read in this way, or depends on its history or a batch that it must have.
     """
     home, counted = home_of(model, images), _Counted(model, queries)
+    classes = classes or getattr(model, "num_classes", None) or len(getattr(model, "class_names", None) or ())
+    classifier = Classifier(counted, state, home.device, home.dtype, reading, classes=classes)
     with Activations() as activations:
-        classifier, image, scores = _first_answer(Classifier(counted, state, home.device, home.dtype), images)
+        classifier, image, scores = _first_answer(classifier, images)
     _check_layout(model, state, image)
-    check_declared(state.modules, scores.shape[1])
+    answer, ran = counted.latest, activations.shaped_like(scores)
     other, other_scores = _unlike(classifier, image, scores)
 
-    ran = activations.shaped_like(scores)
     scores = torch.cat([scores[:1], other_scores])
-    output = output_kind(scores, ran, lambda: _far_out(classifier, image))
+    kind = partial(output_kind, scores, ran, partial(_far_out, classifier, image), reading, state.modules)
     resolution = max(classifier.resolution, torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0)
-    classes = classes or getattr(model, "num_classes", None) or len(getattr(model, "class_names", None) or ())
-    most = classes or _MOST_CLASSES[bool(scores.max() >= _MOST_CLASSES[0] / 8)]
-    classifier = replace(classifier, output=output, classes=most, resolution=resolution)
-    logits = as_logits(scores, output, most)
+    classifier, classes_known = _as_read(replace(classifier, resolution=resolution), answer, scores, kind)
+    output, logits = classifier.output, as_logits(scores, classifier.output, classifier.classes)
 
-    under_softmax = output is Output.PROBABILITIES and bool(ran)
+    under_softmax = output in (Output.PROBABILITIES, Output.TAG_PROBABILITIES) and bool(ran)
     guide, cause = Guide(classifier, differentiable=False), ""
     if output is not Output.LABELS:
         guide, cause = _with_gradients(Guide(classifier, under_softmax=under_softmax), image)
@@ -105,9 +111,7 @@ def probe(
         diagnostics.UNDER_SOFTMAX if under_softmax else diagnostics.PROBABILITIES: output is Output.PROBABILITIES,
         diagnostics.FIXED_BATCH.format(classifier.least_batch): classifier.least_batch == classifier.most_batch != 1,
     }
-    judge = Judge(
-        classifier, logits.shape[1], diagnostics.DRAWS if random else 1, bool(classes) or output is not Output.LABELS
-    )
+    judge = Judge(classifier, logits.shape[1], diagnostics.DRAWS if random else 1, classes_known)
     guide, size = replace(guide, classifier=classifier, exact=not random), batch_size_for(home.device, images.shape)
     engine = Engine(
         judge, guide, guide, batch_size or size, [text for text in noticed if noticed[text]], counted.passes
@@ -115,6 +119,29 @@ def probe(
     if dependent:
         engine.show_images_alone()
     return engine, image, logits[:1]
+
+
+def _as_read(
+    classifier: Classifier, answer: object, scores: Tensor, kind: Callable[[], Output]
+) -> tuple[Classifier, bool]:
+    """The classifier with its kind of output and its number of classes, and whether that is more than a bound."""
+    named, raw, width = classifier.classes, classifier.reading.raw, scores.shape[1]
+    if (found := classifier.detected(answer)) is not None:
+        count = width // PER_CLASS
+        output, known = Output.RAW if raw else Output.DETECTIONS, bool(named) or isinstance(found, Queries)
+        return replace(classifier, output=output, classes=count, shape=(count, PER_CLASS)), known
+    if (output := kind()) is Output.LABELS:
+        most = named or _MOST_CLASSES[bool(scores.max() >= _MOST_CLASSES[0] / 8)]
+        return replace(classifier, output=output, classes=most, shape=(most,)), bool(named)
+    if not raw:
+        return replace(classifier, output=output, classes=width if output.is_tags else max(width, 2)), True
+    if width > _MOST_RAW_VALUES:
+        raise InputError(
+            f"The model returns {width:,} values for an image and the limit is {_MOST_RAW_VALUES:,}: give a function "
+            "that returns only what the goal needs."
+        )
+    shape = tuple(tensor_in(answer, classifier.least_batch, raw).shape[1:])
+    return replace(classifier, output=output, classes=named or max((*shape[:1], 2)), shape=shape), True
 
 
 def _differ(logits: Tensor, others: Tensor, resolution: float, drift: float = 0.0) -> bool:

@@ -1,10 +1,12 @@
 """What an attack returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
+from pinprick.core.decision import Decision
+from pinprick.core.goal import Goal
 from pinprick.core.sizes import Sizes
 
 if TYPE_CHECKING:
@@ -15,7 +17,11 @@ Status = Literal["success", "failure", "misclassified", "inconclusive"]
 
 @dataclass(repr=False)
 class Result(Sizes):
-    """One row per image, on the images' own device. Sizes are 0 wherever `success` is False."""
+    """One row per image, on the images' own device. Sizes are 0 wherever `success` is False.
+
+    Under `Tags`, the labels, predictions and confidences have a column for each tag. Under `Vanish`, a prediction is
+    the class of the most confident detection, or -1 if there is none.
+    """
 
     adversarial: Tensor  # The clean image wherever `success` is False.
     original: Tensor
@@ -36,13 +42,17 @@ class Result(Sizes):
     loop: str  # "cuda graph", or "eager" with the reason if a graph was refused.
     diagnostics: list[str]  # What was noticed about the model, and what was done about it.
     seconds: float
+    # These three are None where the goal is about the top class.
+    goal: Goal | None = field(default=None, kw_only=True)  # The one that was given, or that the model's output implied.
+    decisions: list[Decision] | None = field(default=None, kw_only=True)  # The model's answers to `adversarial`.
+    clean_decisions: list[Decision] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.status)
 
     @property
     def success_rate(self) -> float | None:
-        """Over the images that were classified correctly; None if there are none."""
+        """Over the images that left something to attack; None if there are none."""
         attacked = len(self) - self.status.count("misclassified")
         return self.status.count("success") / attacked if attacked else None
 

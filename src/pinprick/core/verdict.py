@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pinprick.core.problem import Problem
 
-_LEAST_TOLERANCE = 3e-4  # This share of the logits' spread covers float32 sums taken in another order.
+LEAST_TOLERANCE = 3e-4  # This share of the logits' spread covers float32 sums taken in another order.
 _ALONE = 1  # The batch size of the verdict: a saved file must fool the model with no other image beside it.
 _ROUNDING_STEPS = 4  # These are steps of the model's own number format, at the size of its largest logit.
 
@@ -16,7 +16,7 @@ def tolerance(clean_logits: Tensor, resolution: float, drift: float = 0.0) -> Te
     spread = logits.amax(1) - logits.amin(1)
     # Two classes have no spread near the boundary, though their rounding errors are as large as ever.
     spread = torch.maximum(spread, spread.median())
-    return max(_LEAST_TOLERANCE, drift) * spread + _ROUNDING_STEPS * resolution * logits.abs().amax(1)
+    return max(LEAST_TOLERANCE, drift) * spread + _ROUNDING_STEPS * resolution * logits.abs().amax(1)
 
 
 def verdict(problem: Problem, candidates: Tensor) -> tuple[Tensor, Tensor]:

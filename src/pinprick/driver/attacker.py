@@ -12,18 +12,21 @@ from pinprick.accel.forms import FORMS, TRIAL_SHARE, Forms
 from pinprick.accel.graphs import Graphs
 from pinprick.core.classifier import Model
 from pinprick.core.engine import Engine
-from pinprick.core.goal import Goal, PosedGoal
+from pinprick.core.goal import Goal, TargetClass
+from pinprick.core.goals.vanish import Vanish
 from pinprick.core.guide import PLAIN
-from pinprick.core.inputs import Classes, Images, Mask, as_classes, as_images, check_known
+from pinprick.core.inputs import Classes, Images, Mask, as_images
 from pinprick.core.method import Method
 from pinprick.core.probed_model import ProbedModel
 from pinprick.core.probing import PROBE_IMAGES
-from pinprick.core.problem import Problem, usual_lead
+from pinprick.core.problem import Problem
 from pinprick.core.result import Result
 from pinprick.core.sizes import measure
 from pinprick.core.space import Space
 from pinprick.core.threat import Threat
+from pinprick.driver.decisions import decisions_of
 from pinprick.driver.options import Options, Target, method_with, quota_of
+from pinprick.driver.posing import Posed, pose, settled
 from pinprick.driver.preparation import CleanPass, clean_pass, prepare_replay
 from pinprick.driver.search import Outcome, solve
 from pinprick.errors import InputError
@@ -56,9 +59,10 @@ def attack(
     """Find the smallest change to each image that alters the model's decision, and verify it in 8 bits.
 
     Args:
-        model: Any callable or `nn.Module` from images in [0, 1] to class scores or indices. It is left as it was.
+        model: Any callable or `nn.Module` from images in [0, 1] to class scores, class indices, tags or detections.
+            It is left as it was.
         images: (N, C, H, W) or (C, H, W); float in [0, 1] or uint8.
-        labels: The true classes; None means the model's own predictions.
+        labels: The true classes, or multi-hot rows for tags; None means the model's own predictions.
         method: A name from `pinprick methods`, or a settings object such as `pinprick.Atos(steps=500)`.
         structure: "element", "pixel" or "region"; None is the method's own.
         target: None (untargeted), "best", "random", "worst", a class index, or one index per image.
@@ -69,7 +73,8 @@ def attack(
         batch_size: None is chosen to fit the device.
         seed: Seeds the search. The global random state is left as it was.
         confidence: The softmax probability that the target must reach; None asks only that it wins.
-        goal: What counts as fooled, if not that the top class changes.
+        goal: What counts as fooled: `Tags`, `TopK`, `Vanish` or your own `Goal`. None is a change of the top class,
+            or of the tags or detections if the model returns those.
         guide: A differentiable stand-in with the same classes. It only steers the search; `model` alone judges.
         queries: A hard cap on the images that `model` is shown for each image, checks and verdict included.
         form: "plain", "fused", "bf16" or "fp16": the form of the model to search. None takes the quickest.
@@ -78,7 +83,7 @@ def attack(
         The changed images, with each one's status and sizes.
 
     Raises:
-        InputError: An argument is wrong, the method cannot honour it, or the model is no classifier of these images.
+        InputError: An argument is wrong, the method cannot honour it, or the goal cannot read the model.
     """
     options = Options(
         method=method_with(method, steps), structure=structure, target=target, confidence=confidence, goal=goal,
@@ -156,49 +161,42 @@ class Attacker:
         `positions` are the images' places in a larger data set. With `files`, the images stand for photos.
         """
         started, given = time.perf_counter(), as_images(images)
-        known = None if labels is None else as_classes(labels, "labels", len(given)).to(given.device)
-        images, goal, (threat, space) = given.float(), options.aim, files or (options.threat(given), None)
-        positions, form, loop, noticed = positions or list(range(len(given))), PLAIN, "eager", []
+        images, (threat, space) = given.float(), files or (options.threat(given), None)
         if len(given) == 0:
-            clean = CleanPass(images.new_zeros(0, 2), images.new_zeros(0, 2), images.new_zeros(0), {})
-            labels, outcome = images.new_zeros(0, dtype=torch.int64), Outcome.untouched(images, clean.logits)
-            targets, wrong = None if options.target is None else labels, labels.bool()
-        else:
-            seed, queries = (
-                (options.seed + positions[0]) % 2**63,
-                None if options.quota is None else options.quota.queries,
-            )
-            with self.probed.engine(
-                given if space is None else space.clean, seed, recheck=True, queries=queries
-            ) as engine:
-                clean = clean_pass(engine, images if space is None else space.clean)
-                labels = goal.decision(clean.logits)[0].clamp(min=0) if known is None else known
-                targets = options.targets(
-                    engine, clean.steering, check_known(labels, "labels", engine.judge.classes), positions
-                )
-                wrong = clean.logits.isfinite().all(1) & goal.already_wrong(clean.logits, labels)
-                posed = PosedGoal(goal, labels if targets is None else targets)
-                outcome = _unattackable(images, clean, ~wrong & (posed.classes == labels) & goal.targeted)
-                queue = (~wrong & ~outcome.inconclusive).nonzero()[:, 0]
-                self._search(engine, options, posed, threat, images, space, clean, queue, outcome)
-                form, noticed = engine.guide.form, self._diagnostics(engine)
-                loop = engine.replayer.description if isinstance(engine.replayer, Graphs) else loop
-        (predictions, confidences), before = goal.decision(outcome.logits), goal.decision(clean.logits)
+            return _no_result(images, options)
+        positions = positions or list(range(len(given)))
+        seed, queries = (options.seed + positions[0]) % 2**63, None if options.quota is None else options.quota.queries
+        with self.probed.engine(
+            given if space is None else space.clean, seed, recheck=True, queries=queries,
+            reading=options.goal.reading if options.goal else None,
+        ) as engine:  # fmt: skip
+            options, judge = settled(options, engine.judge), engine.judge
+            clean = clean_pass(engine, images if space is None else space.clean)
+            posed = pose(engine, options, clean, labels, positions)
+            outcome = _unattackable(images, clean, posed)
+            queue = (~posed.wrong & ~outcome.inconclusive).nonzero()[:, 0]
+            self._search(engine, options, posed, threat, images, space, clean, queue, outcome)
+            before, after = decisions_of(engine, posed.goal, clean, outcome, images, space)
+            noticed = self._diagnostics(engine)
+        (predictions, confidences), (clean_predictions, clean_confidences) = (
+            posed.goal.kind.decision(logits, judge.classes) for logits in (outcome.logits, clean.logits)
+        )
         return Result(
-            **vars(measure(images, outcome.adversarial)),
-            adversarial=outcome.adversarial, original=images, success=outcome.success, status=outcome.statuses(wrong),
-            notes=[outcome.notes.get(row, "") for row in range(len(images))], labels=labels, targets=targets,
-            predictions=predictions, confidences=confidences, clean_predictions=before[0], clean_confidences=before[1],
+            **vars(measure(images, outcome.adversarial)), adversarial=outcome.adversarial, original=images,
+            success=outcome.success, status=outcome.statuses(posed.wrong), labels=posed.labels, targets=posed.targets,
+            notes=[outcome.notes.get(row, "") for row in range(len(images))], predictions=predictions,
+            confidences=confidences, clean_predictions=clean_predictions, clean_confidences=clean_confidences,
             forwards=outcome.forwards, backwards=outcome.backwards, method=options.method.name,
-            structure=threat.structure.value, form=form, loop=loop, diagnostics=noticed,
-            seconds=time.perf_counter() - started,
+            structure=threat.structure.value, form=engine.guide.form, diagnostics=noticed,
+            loop=engine.replayer.description if isinstance(engine.replayer, Graphs) else "eager",
+            seconds=time.perf_counter() - started, goal=options.goal, decisions=after, clean_decisions=before,
         )  # fmt: skip
 
     def _search(
         self,
         engine: Engine,
         options: Options,
-        goal: PosedGoal,
+        posed: Posed,
         threat: Threat,
         images: Tensor,
         space: Space | None,
@@ -210,10 +208,11 @@ class Attacker:
         if len(queue) == 0:
             return
         judge, quota, device = engine.judge, options.quota, engine.judge.device
+        boxes = 2 * isinstance(options.goal, Vanish)  # They take a pass on the original and one on the result.
         if quota is not None:
             # The probes, up to three clean passes, two checks on them and the verdict come out of the same quota.
             each = judge.classifier.least_batch * (1 if space is None else space.versions)
-            if (left := (quota.queries - engine.probe_passes - 1) // each - 4 * judge.draws - 2) < 1:
+            if (left := (quota.queries - engine.probe_passes - 1) // each - 4 * judge.draws - 2 - boxes) < 1:
                 raise InputError(
                     f"queries is too small even to check the model: give {(1 - left) * each} more, at least."
                 )
@@ -230,18 +229,18 @@ class Attacker:
         meter = engine.on_steps = _Meter(self.progress, len(queue), steps)
         # The probes and the checks on a few images are shared out over all; the clean pass and the verdict are not.
         shared = (engine.probe_passes + 2 + 2 * min(len(images), PROBE_IMAGES) - (len(images) == 1)) / len(images)
-        overhead = (shared + (2 + engine.plain.under_softmax) * judge.draws) / 3 + TRIAL_SHARE * steps
+        overhead = (shared + boxes + (2 + engine.plain.under_softmax) * judge.draws) / 3 + TRIAL_SHARE * steps
 
         def attack_pool(rows: Tensor) -> None:
             def there(tensor: Tensor) -> Tensor:
                 return tensor[rows].to(device)
 
             prepare_replay(engine, len(rows))
-            posed = goal.map(there), threat.map(there), there(images), there(clean.steering), there(clean.tolerance)
-            problem = Problem.pose(engine, *posed)
-            problem.scale.fill_(usual_lead(clean.steering))  # The pools of one call share one scale.
+            parts = threat.map(there), there(images), there(clean.steering), there(posed.tolerance)
+            problem = Problem.pose(engine, posed.goal.map(there), *parts)
+            problem.scale.fill_(posed.scale)  # The pools of one call share one scale.
             problem = replace(problem, overhead=overhead, quota=quota, space=space and space.map(there))
-            if space is not None and not space.has_twin:
+            if not posed.differentiable or (space is not None and not space.has_twin):
                 problem = replace(problem, guide=replace(engine.plain, differentiable=False), real=True)
             part = solve(method, problem, there(clean.logits))
             outcome.put(rows, part.map(lambda tensor: tensor.to(images.device)))
@@ -279,10 +278,26 @@ class _Meter:
         self.report(self.done / self.images)
 
 
-def _unattackable(images: Tensor, clean: CleanPass, own_class: Tensor) -> Outcome:
+def _unattackable(images: Tensor, clean: CleanPass, posed: Posed) -> Outcome:
     """An outcome in which the images on which no attack would mean anything are already inconclusive."""
-    outcome, unanswered = Outcome.untouched(images, clean.logits), ~clean.logits.isfinite().all(1)
+    outcome, goal = Outcome.untouched(images, clean.logits), posed.goal
+    unanswered = ~clean.logits.isfinite().all(1) | goal.margin(clean.logits).isnan()
+    own_class = ~posed.wrong & (isinstance(goal.kind, TargetClass) and goal.classes == posed.labels)
     outcome.inconclusive = unanswered | own_class
+    if isinstance(goal.kind, Vanish):
+        outcome.notes.update(dict.fromkeys(posed.wrong.nonzero()[:, 0].tolist(), reasons.NOTHING_DETECTED))
     outcome.notes.update(dict.fromkeys(own_class.nonzero()[:, 0].tolist(), reasons.OWN_CLASS))
     outcome.notes.update(dict.fromkeys(unanswered.nonzero()[:, 0].tolist(), reasons.NOT_FINITE) | clean.crashes)
     return outcome
+
+
+def _no_result(images: Tensor, options: Options) -> Result:
+    """For no images, which need no model."""
+    none, real = images.new_zeros(0, dtype=torch.int64), images.new_zeros(0)
+    return Result(
+        **vars(measure(images, images)), adversarial=images, original=images, success=none.bool(), status=[], notes=[],
+        labels=none, targets=None if options.target is None else none, predictions=none, confidences=real,
+        clean_predictions=none, clean_confidences=real, forwards=none, backwards=none, method=options.method.name,
+        structure=options.unit.value, form=PLAIN, loop="eager", diagnostics=[], seconds=0.0, goal=options.goal,
+        decisions=[] if options.goal else None, clean_decisions=[] if options.goal else None,
+    )  # fmt: skip

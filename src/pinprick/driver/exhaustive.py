@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pinprick.core.classifier import Model
+from pinprick.core.goal import Goal
 from pinprick.core.guide import PLAIN
 from pinprick.core.inputs import Classes, Images, Mask, as_images
 from pinprick.core.probed_model import ProbedModel
@@ -56,6 +57,7 @@ def exhaustive(
     seed: int = 0,
     *,
     confidence: float | None = None,
+    goal: Goal | None = None,
     quiet: bool = False,
 ) -> ExhaustiveResult:
     """Try every 8-bit value of one element ("element") or every corner colour of one pixel ("pixel", "region").
@@ -72,9 +74,9 @@ def exhaustive(
     """
     options = Options(
         method=Exhaustive(), structure=structure, target=target, confidence=confidence, max_change=max_change,
-        budget=1, mask=mask, seed=seed,
+        budget=1, mask=mask, seed=seed, goal=goal,
     )  # fmt: skip
-    probed = ProbedModel(model, batch_size)
+    probed = ProbedModel(model, batch_size, reading=options.aim.reading)
     if not quiet:
         tell(describe_cost(probed, as_images(images), options))
     return with_bounds(Attacker(probed, form=PLAIN).run(images, labels, options), options)

@@ -16,6 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from pinprick.core.codec import as_photo
+from pinprick.core.decision import Box
 
 Pipeline = Callable[[Image.Image], Tensor]  # From a photo to the model's (C, H, W) input, on the scale of [0, 1].
 Values = NDArray[np.float64]
@@ -45,6 +46,19 @@ _WIDEST_KERNEL = 3
 class Geometry:
     rows: Any  # A sparse (model's height, photo's height) matrix.
     columns: Any
+
+    def source(self, box: Box) -> Box:
+        """The part of the photo from which this box of the model's input was made."""
+        left, right = sorted(_edges(self.columns, box[::2]))
+        top, bottom = sorted(_edges(self.rows, box[1::2]))
+        return left, top, right, bottom
+
+
+def _edges(matrix: Any, edges: tuple[float, float]) -> list[float]:
+    live = np.flatnonzero(abs(matrix).sum(1) > 0)
+    centres = (matrix @ (np.arange(matrix.shape[1]) + 0.5))[live]
+    line = np.polyfit(live + 0.5, centres, 1) if len(live) > 1 else (matrix.shape[1], 0)
+    return [float(edge) for edge in np.polyval(line, edges)]
 
 
 @lru_cache(maxsize=64)

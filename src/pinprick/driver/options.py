@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pinprick.core.engine import Engine
 from pinprick.core.goal import Goal, TargetClass, TopClass, other_logits
+from pinprick.core.goals.tags import Tags, takes_target
 from pinprick.core.inputs import Classes, Mask, as_classes, as_count, as_mask, as_max_change, check_known
 from pinprick.core.method import Method
 from pinprick.core.outputs import Output
@@ -52,9 +53,20 @@ class Options:
             isinstance(self.confidence, Real) and 0.5 <= float(self.confidence) < 1
         ):
             raise InputError(f"confidence is {self.confidence!r}: give a probability from 0.5 to below 1, such as 0.9.")
-        if self.goal is not None and (not isinstance(self.goal, Goal) or self.target is not None):
-            raise InputError(f"goal is {self.goal!r}: give an instance of a subclass of pinprick.Goal, and no target.")
+        if self.goal is not None:
+            self._check_goal(self.goal)
         _ = self.unit
+
+    def _check_goal(self, goal: Goal) -> None:
+        name = type(check_goal(goal)).__name__
+        if self.target is not None and not takes_target(goal):
+            raise InputError(
+                f"The goal {name} takes no target: leave it out, and give the class to attack as the label."
+            )
+        if self.target is None and goal.targeted:
+            raise InputError(f"The goal {name} is targeted: give a target.")
+        if self.confidence is not None:
+            raise InputError(f"confidence is for a target that must be the top class, not for the goal {name}.")
 
     @property
     def aim(self) -> Goal:
@@ -80,15 +92,31 @@ class Options:
                 or (isinstance(self.target, str) and not engine.judge.classes_known)
             ):
                 raise InputError("The model returns only its class: give the target as a class, with no confidence.")
+        count = engine.judge.classes
         if not isinstance(self.target, str):
-            return check_known(as_classes(self.target, "target", len(labels)), "target", logits.shape[1]).to(
-                labels.device
-            )
+            return check_known(as_classes(self.target, "target", len(labels)), "target", count).to(labels.device)
+        if isinstance(self.goal, Tags):
+            # Any tag can be the target, and the best is the one that lies nearest to the threshold.
+            distances = (logits[:, :count] - self.goal.level).abs().nan_to_num()
+            if self.target != "random":
+                return distances.argmin(1) if self.target == "best" else distances.argmax(1)
+            drawn = [np.random.default_rng([self.seed, position]).integers(count) for position in positions]
+            return torch.tensor(drawn, device=labels.device)
+        if logits.shape[1] != count or labels.ndim > 1 or labels.is_floating_point():
+            raise InputError(f"target is {self.target!r}, and this model ranks no classes: give the target as a class.")
         if self.target != "random":
             return other_logits((logits if self.target == "best" else -logits).nan_to_num(), labels).argmax(1)
         seed = self.seed if self.target_seed is None else self.target_seed
         shifts = [np.random.default_rng([seed, position]).integers(1, logits.shape[1]) for position in positions]
         return (labels + torch.tensor(shifts, device=labels.device)) % logits.shape[1]
+
+
+def check_goal(goal: object) -> Goal:
+    if not isinstance(goal, Goal):
+        raise InputError(
+            f"goal is {goal!r}: give pinprick.Tags(), TopK(5), Vanish() or an instance of your own subclass of Goal."
+        )
+    return goal
 
 
 def method_with(method: str | Method, steps: int | None) -> Method:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pinprick.core.codec import Pixels, as_photo, through_jpeg
+from pinprick.core.decision import Decision
 from pinprick.core.result import Result
 from pinprick.core.sizes import measure_files
 from pinprick.core.space import Space
@@ -57,6 +58,8 @@ class PhotoAttacker:
             files = [group.changed(at, delta) if delta.any() else photos[rows[at]] for at, delta in changes]
             sizes = [vars(measure_files(photos[row], file)) for row, file in zip(rows, files, strict=True)]
             vars(result).update({size: torch.cat([each[size] for each in sizes]) for size in sizes[0]})
+            for decisions in filter(None, (result.clean_decisions, result.decisions)):
+                decisions[:] = [tiled[row].on_photo(each) for row, each in zip(rows, decisions, strict=True)]
             yield rows, result, files
 
     def _tiled(self, photo: Pixels, options: Options) -> "_Tiled":
@@ -85,6 +88,12 @@ class _Tiled:
 
     def matrices(self) -> list[Tensor]:
         return [torch.zeros(1, 1)] * 2 if self.geometry is None else self.tiling.matrices(self.geometry)
+
+    def on_photo(self, decision: Decision) -> Decision:
+        """The decision with its boxes in the photo's own pixels. Without a geometry, their places are not known."""
+        source = self.geometry.source if self.geometry else lambda box: None
+        found = [replace(each, box=each.box and source(each.box)) for each in decision.found]
+        return replace(decision, found=tuple(found))
 
 
 @dataclass(eq=False)

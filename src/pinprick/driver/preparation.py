@@ -2,42 +2,37 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from pinprick.accel import graphs
 from pinprick.core.engine import Engine
-from pinprick.core.outputs import SATURATED
+from pinprick.core.outputs import SATURATED, SURE
 from pinprick.core.precision import tf32_drift
 from pinprick.core.probing import BATCH_DRIFT, PROBE_IMAGES
 from pinprick.core.verdict import tolerance
 from pinprick.errors import ModelError
 
-_NOISE_DEVIATIONS = 3  # A success on a random model lies this many standard deviations beyond the boundary.
-
 
 @dataclass
 class CleanPass:
-    logits: Tensor  # The judge's; NaN where the model raised.
-    steering: (
-        Tensor  # The same as the search sees them, which differs with a surrogate, or where probabilities saturate.
-    )
-    tolerance: Tensor  # It rests on this call's images alone, so a continued run repeats an unbroken one.
+    draws: Tensor  # (N, draws, K): the judge's logits; NaN where the model raised.
+    # Their mean as the search sees it, which differs with a surrogate, or where probabilities saturate.
+    steering: Tensor
+    rounding: Tensor  # How far rounding may move a difference of two logits. It rests on this call's images alone.
     crashes: dict[int, str]
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self.draws.mean(1)
 
 
 def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
     draws, crashes = engine.answers(images)
-    logits, resolution = draws.mean(1), engine.judge.classifier.resolution
-    checked, drift, noise = (
-        logits.isfinite().all(1).nonzero()[: min(PROBE_IMAGES, engine.batch_size), 0],
-        0.0,
-        logits.new_zeros(()),
-    )
-    if engine.judge.draws > 1:
-        leaders = draws.gather(2, logits.topk(2).indices[:, None].expand(-1, draws.shape[1], -1))
-        noise = _NOISE_DEVIATIONS * leaders.diff(dim=2)[..., 0].std(1)
-    elif len(checked):
+    logits, resolution, drift = draws.mean(1), engine.judge.classifier.resolution, 0.0
+    checked = logits.isfinite().all(1).nonzero()[: min(PROBE_IMAGES, engine.batch_size), 0]
+    if engine.judge.draws == 1 and len(checked):
         # A full batch may show a dependence that the probes' pair of images did not.
         if len(images) > 1 and engine.judge.classifier.most_batch != 1:
             drift = _batch_drift(engine, images[checked], logits[checked])
@@ -48,12 +43,13 @@ def clean_pass(engine: Engine, images: Tensor) -> CleanPass:
             drift = max(
                 2 * drift, tf32_drift(engine.judge.classifier, images[checked], logits[checked].to(engine.judge.device))
             )
-    steering, saturated = logits.clone(), (logits.amin(1) <= SATURATED).nonzero()[:, 0]
+    steering = logits.clone()
+    saturated = ((logits.amin(1) <= SATURATED) | (logits.amax(1) >= SURE - 1e-3)).nonzero()[:, 0]
     if engine.surrogate is not None:
         steering = engine.surrogate.answers(images, guide=engine.surrogate.plain)[0].mean(1)
     elif engine.plain.under_softmax and len(saturated):
         steering[saturated] = engine.answers(images[saturated], guide=engine.plain)[0].mean(1)
-    return CleanPass(logits, steering, tolerance(logits, resolution, drift) + noise, crashes)
+    return CleanPass(draws, steering, tolerance(logits, resolution, drift), crashes)
 
 
 def prepare_replay(engine: Engine, images: int) -> None:

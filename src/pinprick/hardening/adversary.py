@@ -33,7 +33,7 @@ class Adversary:
 
     def __init__(self, classifier: Classifier, recipe: Recipe, batch_size: int) -> None:
         guide, self.recipe, self.state = Guide(classifier), recipe, ModelState(classifier.model)
-        self.engine = Engine(Judge(classifier, classes=0), guide, guide, batch_size)
+        self.engine = Engine(Judge(classifier, outputs=0), guide, guide, batch_size)
 
     def __call__(self, images: Tensor, labels: Tensor, budget: int) -> Tensor:
         recipe, engine = self.recipe, self.engine

@@ -108,6 +108,8 @@ def harden(
     folder, leads = Path(out).expanduser(), rank_and_world_size()[0] == 0
     with torch.inference_mode(False):
         source = open_model(model, options)
+        if source.texts is not None:
+            raise InputError(f"{source.name} is a zero-shot model, which cannot be hardened: give a classifier.")
         feed = open_data(data, source, options)
         check_accuracy(feed, source, options.get("allow_chance", False))
         other = None if held_out is None else open_feed(held_out, source, classes=feed.classes.names)

@@ -47,7 +47,7 @@ class Exhaustive(Method):
         judge, goal, ledger, tolerance = problem.engine.judge, problem.goal, problem.ledger, problem.tolerance
         strongest, least, tried = problem.images, torch.full_like(tolerance, math.inf), 0
         for candidates in _candidates(problem):
-            each = replace(goal, classes=goal.classes.expand(len(candidates)))
+            each = replace(goal, classes=goal.classes.expand(len(candidates), *goal.classes.shape[1:]))
             margins = each.finite_margin(each.adjusted(judge.classifier.logits(candidates, problem.engine.batch_size)))
             ledger.broken = ledger.broken | ~margins.isfinite().all()
             tried += len(candidates)

@@ -27,6 +27,11 @@ def imagenet(count: int = IMAGENET_CLASSES) -> dict[str, str]:
     return {synset: info.label_name_to_description(synset) for synset in info.label_names()}
 
 
+@cache
+def _first_names() -> dict[str, str]:
+    return {synset: names.split(",")[0] for synset, names in imagenet().items()}
+
+
 def is_wordnet_id(text: str) -> bool:
     return _WORDNET_ID.fullmatch(text.strip().lower()) is not None
 
@@ -57,7 +62,8 @@ class ClassNames:
         self.count = count
         self._given_names = [] if names is None else [str(name) for name in names]
         self._full_names = [
-            imagenet(count).get(name, name) if is_wordnet_id(name) else name for name in self._given_names
+            (imagenet(count) or _first_names()).get(name, name) if is_wordnet_id(name) else name
+            for name in self._given_names
         ]
 
     @cached_property
@@ -96,6 +102,10 @@ class ClassNames:
             return [number for number in numbers if number < self.count]
         if is_wordnet_id(text) and _plain(text) in imagenet(self.count):
             return [list(imagenet(self.count)).index(_plain(text))]
+        if is_wordnet_id(text) and _plain(text) in imagenet():
+            # The model has some of ImageNet's classes by their names, as a zero-shot model may.
+            words = [imagenet()[_plain(text)], *imagenet()[_plain(text)].split(",")]
+            return next(filter(None, (self._tables[0].get(_plain(word)) for word in words)), [])
         return []
 
     @cached_property

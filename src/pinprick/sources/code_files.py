@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pinprick.core.classifier import Model
-from pinprick.core.outputs import scores_in
+from pinprick.core.outputs import tensor_in
 from pinprick.errors import InputError
 from pinprick.sources.preprocessing import Preprocessing
 from pinprick.sources.transforms import Transform
@@ -120,7 +120,7 @@ class AnyBatch(nn.Module):
         for part in images.split(min(self.most, len(images))):
             padding = part[:1].detach().expand(max(self.least - len(part), 0), -1, -1, -1)
             padded = torch.cat([part, padding]).contiguous()
-            scores.append(scores_in(self.program(padded), len(padded))[: len(part)])
+            scores.append(tensor_in(self.program(padded), len(padded))[: len(part)])
         return torch.cat(scores)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from pinprick.errors import InputError
-from pinprick.sources.labels import Label, Legend, Naming, as_labels, label_key, legend_of
+from pinprick.sources.labels import Legend, Naming, as_labels, label_key, legend_of
 
 THE_DATA = "the data"
 
@@ -42,9 +42,9 @@ def legends_of(data: Any) -> list[Legend | None]:
 def named_columns(data: Any) -> dict[str, list[str]]:
     """The `ClassLabel` columns of a Hugging Face data set, or of the one inside `data`, with their names."""
     if isinstance(features := getattr(data, "features", None), Mapping):
-        return {
-            column: kind.names for column, kind in features.items() if isinstance(getattr(kind, "names", None), list)
-        }
+        # A column of tags is a list of such labels.
+        kinds: dict[str, Any] = {column: getattr(kind, "feature", kind) for column, kind in features.items()}
+        return {column: kind.names for column, kind in kinds.items() if isinstance(getattr(kind, "names", None), list)}
     inner = [data.dataset] if hasattr(data, "dataset") else getattr(data, "datasets", [])
     return {column: names for dataset in inner for column, names in named_columns(dataset).items()}
 
@@ -70,7 +70,8 @@ def _keeps_indices(data: Any, count: int) -> bool:
     if (transform := getattr(data, "target_transform", None)) is None:
         return True
     try:
-        return all(as_labels([transform(index)], THE_DATA) == [Label(index)] for index in range(count))
+        labels = [as_labels([transform(index)], THE_DATA)[0] for index in range(count)]
+        return all((label.index, label.legend) == (index, None) for index, label in enumerate(labels))
     except Exception:  # A transform that looks its labels up may know only the classes that are in use.
         return False
 

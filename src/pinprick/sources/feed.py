@@ -17,7 +17,11 @@ from PIL import Image
 from torch import Tensor
 
 from pinprick.core.codec import Pixels
+from pinprick.core.goal import Goal
+from pinprick.core.goals.tags import Tags
+from pinprick.core.goals.vanish import Vanish
 from pinprick.core.inputs import MOST_VALUES, as_count
+from pinprick.core.judge import Judge
 from pinprick.core.threat import from_bytes
 from pinprick.errors import InputError
 from pinprick.sources import datasets, depth, labelling
@@ -69,12 +73,13 @@ class Feed:
     preprocessing: Preprocessing
     shape: tuple[int, int, int]
     classes: ClassNames
-    labels: list[int] | None
+    labels: list[int | tuple[int, ...]] | None  # For a model that gives tags, each image has any number.
     labels_from: str | None
     digests: bytes  # Of each image's name and undecoded content, one after another.
     abbreviations: dict[str, str]  # See `paths.abbreviations`.
     space: str = "input"
     most_pixels: int = 0  # In the space "file", those of the largest photo.
+    own_goal: Goal | None = None  # What the model's kind of output implies, unless that is the top class.
 
     def __len__(self) -> int:
         return len(self.digests) // _DIGEST_BYTES
@@ -137,8 +142,18 @@ class Feed:
             else:
                 indices.append(index)
                 names.append(name)
-        labels = None if self.labels is None else torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
-        return Batch(jobs[0][0], indices, names, images, labels, skipped)
+        return Batch(jobs[0][0], indices, names, images, self._labels(indices), skipped)
+
+    def _labels(self, indices: list[int]) -> Tensor | None:
+        """(N,) classes or, for tags, (N, tags) booleans."""
+        if self.labels is None:
+            return None
+        if not isinstance(self.own_goal, Tags):
+            return torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
+        rows = torch.zeros(len(indices), self.classes.count, dtype=torch.bool)
+        for row, at in zip(rows, indices, strict=True):
+            row[torch.tensor(self.labels[at], dtype=torch.int64)] = True
+        return rows
 
 
 def open_feed(
@@ -150,36 +165,52 @@ def open_feed(
     *,
     labelled: bool = True,
     space: str | None = "input",
+    any_goal: bool = False,
 ) -> Feed:
-    """`data` is paths and globs, or data in Python; `labels` and `classes` are files or sequences."""
+    """`data` is paths and globs, or data in Python; `labels` and `classes` are files or sequences.
+
+    With no `space`, the data's kind decides. Without `labelled`, its labels are neither checked nor kept. Without
+    `any_goal`, a model that gives tags or detections is refused.
+    """
     words = [data] if isinstance(data, str | Path) else data
     from_files = isinstance(words, list | tuple) and words and all(isinstance(word, str | Path) for word in words)
     wanted = model.preprocessing
     paths = expanded(words) if from_files else []
     sources = path_sources(paths, wanted) if from_files else [datasets.python_source(data, wanted)]
-    limit = as_count(limit, "--limit", 1)
-    space = _space(space, sources, model)
-    shape, count = _first_look(_stream(sources, limit), model, space == "file")
-    names = labelling.read_class_names(Path(classes)) if isinstance(classes, str | Path) else classes
+    limit, asked = as_count(limit, "--limit", 1), space
+    space = _space(asked, sources, model, wanted.pipeline is not None)
+    shape, judge = _first_look(_stream(sources, limit), model, space == "file")
+    count, tags, detector = judge.classes, isinstance(judge.own_goal, Tags), isinstance(judge.own_goal, Vanish)
+    if (tags or detector) and not any_goal:
+        raise InputError(
+            f"{model.name} gives {'independent tags' if tags else 'detections'}, and this needs a choice among "
+            "classes: give a classifier. `pinprick attack` takes either."
+        )
+    space = _space(asked, sources, model, True) if detector else space  # A detector takes photos of any size.
+    names = labelling.read_class_names(classes) if isinstance(classes, str | Path) else classes
     known = ClassNames(count, model.class_names if names is None else names)
     sources, images, digests, own = _survey(sources, limit)
     legends = dict.fromkeys(label.legend for label in own if label.legend is not None)
     if not labelled:
-        origin, found, known = "", list[int | None]([None] * len(images)), labelling.named_after(known, list(legends))
+        origin, found, known = "", labelling.Labels([None] * len(images)), labelling.named_after(known, list(legends))
     elif labels is None:
         origin = ", ".join(dict.fromkeys(source.labels_from for source in sources))
         try:
-            found, known = labelling.model_indices(own, known)
+            found, known = labelling.model_labels(own, known, tags, origin)
         except UnknownClassError as error:
             loose = ", or name the image files themselves" if FOLDER_NAMES in origin else ""
-            raise InputError(f"{error} Or give --labels, or --classes in the data's spelling{loose}.") from None
+            if not (detector and loose):
+                raise InputError(f"{error} Or give --labels, or --classes in the data's spelling{loose}.") from None
+            tell("Note: The folders are not all classes of the detector, so its own detections stand in for labels.")
+            found = [None] * len(images)
     else:
         origin = Path(labels).name if isinstance(labels, str | Path) else "the caller"
         # Where files need other labels, the folders in which they lie are unlikely to be classes.
         known = labelling.named_after(
             known, [each for each in legends if not from_files or each.naming is Naming.NOTES]
         )
-        found, known = labelling.given_labels(labels, images, len(images) != limit, known)
+        given = labelling.given_labels(labels, images, len(images) != limit, known, tags)
+        found, known = labelling.model_labels(given, known, tags, origin if origin != "the caller" else "labels")
     checked, short = _checked(found, images, count), abbreviations(paths)
     name = abbreviated(first_few([source.name for source in sources]), short)
     return Feed(
@@ -194,15 +225,16 @@ def open_feed(
         short,
         space,
         max(map(_pixels_in, _stream(sources, limit))) if space == "file" else 0,
+        judge.own_goal,
     )
 
 
-def _space(wanted: str | None, sources: list[Source], model: LoadedModel) -> str:
+def _space(wanted: str | None, sources: list[Source], model: LoadedModel, resized: bool) -> str:
     """Image files are attacked as they are if the model would otherwise be given something else."""
     if wanted is None:
         kinds = Path | Image.Image | bytes if model.preprocessing.users_own else Path
         firsts = (sample.content for source in sources for sample in islice(source.samples(), 1))
-        wanted = "file" if model.preprocessing.pipeline and all(isinstance(each, kinds) for each in firsts) else "input"
+        wanted = "file" if resized and all(isinstance(each, kinds) for each in firsts) else "input"
     if wanted not in ("file", "input"):
         raise InputError(f"space is {wanted!r}: use 'file' for the photo itself, or 'input' for the model's input.")
     if wanted == "input" and not model.preprocessing.keeps_colours:
@@ -244,8 +276,8 @@ def _stream(sources: list[Source], limit: int | None) -> Iterator[Sample]:
     return islice((sample for source in sources for sample in source.samples()), limit)
 
 
-def _first_look(samples: Iterator[Sample], model: LoadedModel, always: bool) -> tuple[tuple[int, int, int], int]:
-    """The shape in which the model takes the first readable images, and its number of classes."""
+def _first_look(samples: Iterator[Sample], model: LoadedModel, always: bool) -> tuple[tuple[int, int, int], Judge]:
+    """The shape in which the model takes the first readable images, and its judge."""
     readable, complaint = [], "The data holds no images."
     for position, sample in enumerate(samples):
         try:
@@ -266,7 +298,7 @@ def _first_look(samples: Iterator[Sample], model: LoadedModel, always: bool) -> 
         batch = torch.from_numpy(np.stack([image for image in images if image.shape == shape])).to(model.device)
         try:
             with model.probed.engine(from_bytes(batch)) as engine:
-                return (shape[0], shape[1], shape[2]), engine.judge.classes
+                return (shape[0], shape[1], shape[2]), engine.judge
         except InputError as error:
             refusals.append(error)
     resizable = model.preprocessing.size is None and shape[0] in MODES and refusals[0].__cause__ is not None
@@ -285,14 +317,15 @@ def _digest(sample: Sample) -> bytes:
     return digest.digest()
 
 
-def _checked(labels: list[int | None], images: list[str], count: int) -> list[int] | None:
+def _checked(labels: labelling.Labels, images: list[str], count: int) -> list[int | tuple[int, ...]] | None:
     if all(label is None for label in labels):
         return None
     for label, image in zip(labels, images, strict=True):
         if label is None:
             raise InputError(f"{image} has no label, though other images have: give --labels, or attack them apart.")
-        if not 0 <= label < count:
-            raise InputError(f"{image} has label {label}, but the model has {count} classes: use 0 to {count - 1}.")
+        for index in label if isinstance(label, tuple) else (label,):
+            if not 0 <= index < count:
+                raise InputError(f"{image} has label {index}, but the model has {count} classes: use 0 to {count - 1}.")
     return [label for label in labels if label is not None]
 
 

@@ -23,8 +23,9 @@ _IMAGE_HEADS = (
 )  # fmt: skip
 _LABEL_HEADS = (
     "label", "labels", "truelabel", "labelid", "classid", "classindex", "class", "classname", "category", "wnid",
-    "synset", "target", "y",
+    "synset", "target", "y", "tags",
 )  # fmt: skip
+_MARKS = {"": 0, "false": 0, "no": 0, "true": 1, "yes": 1, "x": 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +35,12 @@ class Entry:
     label: str
 
 
-def read_labels(path: Path, images: list[str], whole: bool, classes: ClassNames) -> list[Entry]:
-    """The table's entry for each of these images, which are the whole of the data or its beginning."""
-    entries = _entries(path, classes)
+def read_labels(path: Path, images: list[str], whole: bool, classes: ClassNames, tags: bool = False) -> list[Entry]:
+    """The table's entry for each of these images, which are the whole of the data or its beginning.
+
+    With `tags`, an entry may name any number of classes: see `tags_in`.
+    """
+    entries = _entries(path, classes, tags)
     if entries[0].image is None:
         if not all(_row_in_file(image) for image in images):
             raise InputError(f"{path} has one column: give two, 'image' with the file's name and 'label'.")
@@ -63,31 +67,91 @@ def read_labels(path: Path, images: list[str], whole: bool, classes: ClassNames)
         for other in others:
             if (classes.matches(other.label) or other.label) != (classes.matches(first.label) or first.label):
                 raise InputError(f"Lines {first.line} and {other.line} of {path} label {image} differently: keep one.")
-        if not first.label:
+        if not first.label and not tags:
             raise InputError(f"Line {first.line} of {path} gives {image} no label: add one, or leave the image out.")
         return first
 
     return [entry_for(image) for image in images]
 
 
-def _entries(path: Path, classes: ClassNames) -> list[Entry]:
+def tags_in(cell: str, classes: ClassNames) -> tuple[str, ...]:
+    """The tags that a cell names.
+
+    >>> classes = ClassNames(3, ["cat", "hot dog", "sky"])
+    >>> [tags_in(cell, classes) for cell in ("hot dog", "cat sky", "['cat', 'hot dog']", "1 0 1", "")]
+    [('hot dog',), ('cat', 'sky'), ('cat', 'hot dog'), ('cat', 'sky'), ()]
+    """
+    if classes.count == 1 and whole_number(cell) in (0, 1):
+        return ("0",) * (whole_number(cell) or 0)
+    parts = [cell]
+    for separator in (r"\n", r"[;|]", ",", r"\s+"):
+        split = ([part] if classes.matches(part) else re.split(separator, part) for part in parts)
+        parts = [bare for some in split for part in some if (bare := _bare(part, classes))]
+    if len(parts) == classes.count > 1 and all(whole_number(part) in (0, 1) for part in parts):
+        return tuple(_word_for(index, classes) for index, part in enumerate(parts) if whole_number(part))
+    return tuple(parts)
+
+
+def _bare(part: str, classes: ClassNames) -> str:
+    """Without the brackets and quotes of a list that was saved from Python."""
+    return part.strip() if classes.matches(part) else part.strip(" []{}()'\"")
+
+
+def _word_for(index: int, classes: ClassNames) -> str:
+    return classes.name(index) if classes.matches(classes.name(index)) == [index] else str(index)
+
+
+def _entries(path: Path, classes: ClassNames, tags: bool) -> list[Entry]:
     text = read_text(path, "--labels")
     separators = [separator for separator in _SEPARATORS if separator in text] or [","]
-    for read in (_under_header, _bare_list, _two_columns):
+    for read in (*(_tag_columns, _tag_cells) * tags, _under_header, _bare_list, _two_columns):
         for separator in separators:
             if entries := read(_table(text, separator, path), classes):
                 return entries
     raise InputError(f"{path} is not a table of labels: give it two columns, headed 'image' and 'label'.")
 
 
+def _columns(header: list[str], known: tuple[str, ...]) -> list[int]:
+    heads = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    return [heads.index(head) for head in known if head in heads]
+
+
+def _tag_columns(table: Table, classes: ClassNames) -> list[Entry]:
+    """A table with a column of 0 and 1 for each tag, headed by its name or, for a model without names, in order."""
+    for at, (_, header) in enumerate(table[:_MOST_TITLE_ROWS]):
+        if not (images := _columns(header, _IMAGE_HEADS)) or _columns(header, _LABEL_HEADS) == [len(header) - 1]:
+            continue
+        others = [column for column in range(len(header)) if column != images[0]]
+        named = {found[0]: column for column in others if len(found := classes.matches(header[column])) == 1}
+        columns = dict(enumerate(others)) if classes.names is None and len(named) < classes.count else named
+        if len(columns) == classes.count:
+            rows = [(line, cells + [""] * len(header)) for line, cells in table[at + 1 :]]
+            return [Entry(line, cells[images[0]], _marked(line, cells, columns, classes)) for line, cells in rows]
+    return []
+
+
+def _marked(line: int, cells: list[str], columns: dict[int, int], classes: ClassNames) -> str:
+    marks = {index: _MARKS.get(cells[at].casefold(), whole_number(cells[at])) for index, at in columns.items()}
+    if odd := [cells[columns[index]] for index, mark in marks.items() if mark not in (0, 1)]:
+        raise InputError(f"Line {line} of the labels holds {odd[0]!r}: give 1 for a tag that the image has, or else 0.")
+    return " ".join(str(marks[index]) for index in range(classes.count))
+
+
+def _tag_cells(table: Table, classes: ClassNames) -> list[Entry]:
+    """Tags that were typed with the table's own separator between them run on past the last column."""
+    for at, (_, header) in enumerate(table[:_MOST_TITLE_ROWS]):
+        images, labels = _columns(header, _IMAGE_HEADS), _columns(header, _LABEL_HEADS)
+        if images and labels and not any(header[labels[0] + 1 :]):
+            rows = [(line, cells + [""] * len(header)) for line, cells in table[at + 1 :]]
+            return [Entry(line, cells[images[0]], "\n".join(filter(None, cells[labels[0] :]))) for line, cells in rows]
+    return []
+
+
 def _under_header(table: Table, classes: ClassNames) -> list[Entry]:
     for at, (_, header) in enumerate(table[:_MOST_TITLE_ROWS]):
-        heads = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
-        images, labels = (
-            [heads.index(head) for head in known if head in heads] for known in (_IMAGE_HEADS, _LABEL_HEADS)
-        )
+        images, labels = _columns(header, _IMAGE_HEADS), _columns(header, _LABEL_HEADS)
         if images and labels:
-            rows = [(line, cells + [""] * len(heads)) for line, cells in table[at + 1 :]]
+            rows = [(line, cells + [""] * len(header)) for line, cells in table[at + 1 :]]
             label = max(labels, key=lambda column: any(classes.matches(cells[column]) for _, cells in rows))
             return [Entry(line, cells[images[0]], cells[label]) for line, cells in rows]
     return []

@@ -1,5 +1,6 @@
 """The one path from labels, whatever gave them, to the model's class indices."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,43 +8,70 @@ from typing import Any
 from pinprick.errors import InputError
 from pinprick.sources.arrays import read_array
 from pinprick.sources.classes import IMAGENET_CLASSES, ClassNames, imagenet, is_wordnet_id, whole_number
-from pinprick.sources.label_file import read_labels
-from pinprick.sources.labels import UNLABELLED, Label, Legend, Naming, as_labels
+from pinprick.sources.label_file import read_labels, tags_in
+from pinprick.sources.labels import UNLABELLED, Label, Legend, Naming, as_labels, not_one_class_each
 from pinprick.sources.typed import read_text
 from pinprick.text.progress import tell
 from pinprick.text.words import first_few
 
-Indices = list[int | None]  # An image without a label has None.
+Labels = list[int | tuple[int, ...] | None]  # A class or, for a model that gives tags, several. No label is None.
 
 
-def read_class_names(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path, "--classes").splitlines() if line.strip()]
+def read_class_names(given: str | Path) -> list[str]:
+    """From a file with a name on each line, or from names with commas between them."""
+    if "," in str(given) and not os.path.exists(given):  # noqa: PTH110  # Path.exists raises for a long list.
+        return [name.strip() for name in str(given).split(",") if name.strip()]
+    return [line.strip() for line in read_text(Path(given), "--classes").splitlines() if line.strip()]
 
 
-def given_labels(labels: Any, images: list[str], whole: bool, classes: ClassNames) -> tuple[Indices, ClassNames]:
+def given_labels(labels: Any, images: list[str], whole: bool, classes: ClassNames, tags: bool) -> list[Label]:
     """From --labels, or a sequence in Python. The images are the whole of the data, or its beginning."""
     path = Path(labels) if isinstance(labels, str | Path) else None
     if path is not None and path.suffix.lower() != ".npy":
-        entries = read_labels(path, images, whole, classes)
+        entries = read_labels(path, images, whole, classes, tags)
+        names = {
+            entry.label: tuple(sorted(tags_in(entry.label, classes))) if tags else (entry.label,) for entry in entries
+        }
         legends = {
-            entry.label: Legend((entry.label,), Naming.LABELS, f"In line {entry.line} of {path}, the label")
+            entry.label: Legend(names[entry.label], Naming.LABELS, f"In line {entry.line} of {path}, the label")
             for entry in reversed(entries)
         }
-        return model_indices([Label(0, legends[entry.label]) for entry in entries], classes)
+        each = [legends[entry.label] for entry in entries]
+        return [Label(0, legend, tuple(range(len(legend.names))) if tags else None) for legend in each]
     given = as_labels(labels if path is None else read_array(path), str(path or "labels"))
     if len(given) < len(images) or (whole and len(given) > len(images)):
         raise InputError(f"There are {len(given)} labels for {len(images)} images: give one label each.")
-    return model_indices(given[: len(images)], classes)
+    return given[: len(images)]
 
 
-def model_indices(labels: Sequence[Label], classes: ClassNames) -> tuple[Indices, ClassNames]:
-    """The model's index for each label, and its classes, which may have taken their names from the labels."""
+def model_labels(labels: Sequence[Label], classes: ClassNames, tags: bool, source: str) -> tuple[Labels, ClassNames]:
+    """Each label in the model's indices, and the model's classes, which may have taken their names from the labels."""
+    if not tags and any(label.tags is not None and len(label.tags) != 1 for label in labels):
+        raise not_one_class_each(source)
+    each = [_tags(label, classes.count, source) if tags else (label.index,) for label in labels]
     used: dict[Legend | None, set[int]] = {}
-    for label in labels:
-        used.setdefault(label.legend, set()).add(label.index)
+    for label, indices in zip(labels, each, strict=True):
+        used.setdefault(label.legend, set()).update(indices)
     classes = named_after(classes, used)
     tables = {legend: _translation(legend, indices - {UNLABELLED}, classes) for legend, indices in used.items()}
-    return [tables[label.legend].get(label.index) for label in labels], classes
+    found: Labels = []
+    for label, indices in zip(labels, each, strict=True):
+        known = [tables[label.legend][index] for index in indices if index in tables[label.legend]]
+        found.append(None if len(known) < len(indices) else tuple(sorted(set(known))) if tags else known[0])
+    return found, classes
+
+
+def _tags(label: Label, count: int, source: str) -> tuple[int, ...]:
+    """One index stands for that tag alone, but for a model with one tag it says whether the image has it."""
+    if label.tags is None:
+        return (label.index,) if count > 1 or label.legend or label.index not in (0, 1) else (0,) * label.index
+    if label.width in (0, len(label.legend.names) if label.legend else count):
+        return label.tags
+    if label.width == 2 and len(label.tags) == 1:
+        return 0, 1  # It was a list of these two indices.
+    raise InputError(
+        f"The labels in {source} are rows of {label.width}, and the model has {count} tags: give one each."
+    )
 
 
 def named_after(classes: ClassNames, legends: Iterable[Legend | None]) -> ClassNames:

@@ -18,15 +18,17 @@ from torch import Tensor, nn
 
 from pinprick.core.classifier import Model, home_of
 from pinprick.core.model_state import module_of
+from pinprick.core.outputs import Reading
 from pinprick.core.probed_model import ProbedModel
 from pinprick.errors import InputError
 from pinprick.sources import code_files
+from pinprick.sources.hub_models import Texts
 from pinprick.sources.onnx import from_onnx
 from pinprick.sources.preprocessing import Preprocessing, as_tensor
 from pinprick.sources.processors import ModelInput
 from pinprick.sources.transforms import Colours, Transform, split_transform
 from pinprick.sources.typed import numbers
-from pinprick.sources.zoos import ZOOS, Parts, weights_only
+from pinprick.sources.zoos import ZOOS, Parts, from_hugging_face, weights_only
 from pinprick.text.progress import tell
 from pinprick.text.words import one_line, printable
 
@@ -59,12 +61,15 @@ class LoadedModel:
     remarks: tuple[str, ...] = ()
     own_transform: ModelInput | None = None  # How its attribute `transform` hands on the channels, if it normalises.
     batch_size: int | None = None
-    classes: int | None = None  # How many there are, if the model returns only indices.
+    classes: int | None = None  # How many there are, if the model returns only indices or lists of detections.
+    texts: Texts | None = None  # What a zero-shot model chooses among.
+    reading: Reading = Reading()
 
     @cached_property
     def probed(self) -> ProbedModel:
         """Everything that asks the model goes through this, so that it is probed once."""
-        return ProbedModel(self.network, self.batch_size, self.guide, self.classes or len(self.class_names or ()))
+        classes = self.classes or len(self.class_names or ())
+        return ProbedModel(self.network, self.batch_size, self.guide, classes, self.reading)
 
     def pipeline(self, space: str) -> Callable[[Image.Image], Tensor]:
         """From an image that a run in this space saves to the model's input."""
@@ -113,8 +118,9 @@ def load_model(
     std: PerChannel = None,
     size: int | None = None,
     transform: Transform | None = None,
+    texts: Texts = Texts(),
 ) -> LoadedModel:
-    """The arguments after `device` replace the model's own. With no device, a module goes to a GPU if there is one."""
+    """`mean` to `transform` replace the model's own. With no device, a module goes to a GPU if there is one."""
     place, code = pick_device(device), code_in(spec)
     zoo_spec, shown = _zoo_spec_and_name(spec)
     zoo, _, name = zoo_spec.partition(":")
@@ -128,7 +134,7 @@ def load_model(
         with redirect_stdout(sys.stderr):
             if code is None:
                 with weights_only():
-                    parts = ZOOS[zoo](name)
+                    parts = from_hugging_face(name, texts, place) if zoo == "hf" else ZOOS[zoo](name)
             elif code[1] is None:
                 parts = _FILE_KINDS[Path(spec.strip()).suffix.lower()](code[0], place)
             else:
@@ -245,7 +251,7 @@ def _assembled(
     return LoadedModel(
         network, device, preprocessing, parts.class_names, printable(name), spec, means, stds, size, guide,
         remarks=parts.remarks, own_transform=parts.model_input if parts.transform and parts.mean else None,
-        classes=getattr(parts.network, "num_classes", None),
+        classes=getattr(parts.network, "num_classes", None), texts=parts.texts,
     )  # fmt: skip
 
 

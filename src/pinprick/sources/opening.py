@@ -7,8 +7,11 @@ from typing import TypedDict
 
 from pinprick.core.classifier import Model
 from pinprick.core.inputs import Classes
+from pinprick.core.outputs import Reading
+from pinprick.errors import InputError
 from pinprick.sources.code_files import transform_from
 from pinprick.sources.feed import Feed, open_feed
+from pinprick.sources.hub_models import Texts
 from pinprick.sources.labelling import read_class_names
 from pinprick.sources.models import LoadedModel, PerChannel, in_memory, load_model, normalised
 from pinprick.sources.transforms import Transform
@@ -18,8 +21,9 @@ class SourceOptions(TypedDict, total=False):
     """How the model and the data are read.
 
     Attributes:
-        labels: A sequence of classes or the path of a label file, in place of the data's own labels.
+        labels: A sequence of classes or of multi-hot rows, or the path of a label file, in place of the data's own.
         classes: The model's class names in index order, or the path of a file of them.
+        prompt: For a zero-shot model, the text into whose {} each class's name is written.
         limit: Take only the first so many images.
         mean, std: Normalise inside the model.
         size: Resize and centre-crop the images to this side.
@@ -31,6 +35,7 @@ class SourceOptions(TypedDict, total=False):
 
     labels: Classes | Sequence[str] | Path | None
     classes: Sequence[str] | Path | None
+    prompt: str | None
     limit: int | None
     mean: PerChannel
     std: PerChannel
@@ -45,17 +50,23 @@ def open_model(
     options: SourceOptions,
     batch_size: int | None = None,
     guide: Model | str | Path | None = None,
+    reading: Reading = Reading(),
 ) -> LoadedModel:
+    names = options.get("classes")
+    names = read_class_names(names) if isinstance(names, str | Path) else names
+    texts = Texts(names, options.get("prompt"))
     given = options.get("transform")
     transform = transform_from(given) if isinstance(given, str) else given
 
     def opened(model: Model | str | Path, device: str | None) -> LoadedModel:
         around = device, options.get("mean"), options.get("std"), options.get("size"), transform
-        return load_model(str(model), *around) if isinstance(model, str | Path) else in_memory(model, *around)
+        return load_model(str(model), *around, texts) if isinstance(model, str | Path) else in_memory(model, *around)
 
-    loaded, names = opened(model, options.get("device")), options.get("classes")
-    names = read_class_names(Path(names)) if isinstance(names, str | Path) else names
-    loaded = replace(loaded, batch_size=batch_size, classes=loaded.classes or len(names if names is not None else ()))
+    loaded = opened(model, options.get("device"))
+    if texts.prompt is not None and loaded.texts is None:
+        raise InputError(f"--prompt is for a zero-shot model, such as CLIP or SigLIP, and {loaded.name} is none.")
+    count = loaded.classes or len(names if names is not None else ())
+    loaded = replace(loaded, batch_size=batch_size, classes=count, reading=reading)
     if guide is None:
         return loaded
     stand_in = opened(guide, str(loaded.device) if isinstance(guide, str | Path) else None)
@@ -67,8 +78,13 @@ def open_model(
 
 
 def open_data(
-    data: object, model: LoadedModel, options: SourceOptions, space: str | None = "input", labelled: bool = True
+    data: object,
+    model: LoadedModel,
+    options: SourceOptions,
+    space: str | None = "input",
+    labelled: bool = True,
+    any_goal: bool = False,
 ) -> Feed:
-    """With no `space`, the data's kind decides. Without `labelled`, its labels are neither checked nor kept."""
+    """As `open_feed`."""
     labels, limit, classes = options.get("labels"), options.get("limit"), options.get("classes")
-    return open_feed(data, model, labels, limit, classes, labelled=labelled, space=space)
+    return open_feed(data, model, labels, limit, classes, labelled=labelled, space=space, any_goal=any_goal)

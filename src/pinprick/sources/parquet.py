@@ -26,7 +26,7 @@ def parquet_source(path: Path, name: str) -> Source:
         images = [column for column in images if column.lower() in ("image", "img")] or images
         if len(images) != 1:
             raise InputError(f"{name} has the columns {schema.names}: one, named 'image', must hold encoded images.")
-        names = {column: features[column]["names"] for column in schema.names if "names" in features.get(column, {})}
+        names = {column: found for column in schema.names if (found := _class_names(features.get(column, {})))}
         key = label_key(schema.names, names)
         legend, values = legend_of(names.get(key), name), [] if key is None else file.read([key]).column(0).to_pylist()
         labels = as_labels(values, name, legend) if any(value is not None for value in values) else None
@@ -41,6 +41,12 @@ def parquet_source(path: Path, name: str) -> Source:
                 )
 
     return Source(name, samples, name)
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Those of a `ClassLabel`, or of a list of them."""
+    inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return inner.get("names") if isinstance(inner, dict) and isinstance(inner.get("names"), list) else None
 
 
 def _encoded(cell: Any) -> bytes | UnreadableError:

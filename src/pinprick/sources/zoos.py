@@ -18,11 +18,16 @@ from pinprick.core.classifier import Model
 from pinprick.core.threat import from_bytes
 from pinprick.errors import InputError
 from pinprick.sources.classes import imagenet
+from pinprick.sources.hub_models import ZERO_SHOT_TYPES, Detector, Texts, ZeroShot, encoded
 from pinprick.sources.preprocessing import Preprocessing, as_tensor
 from pinprick.sources.processors import ModelInput, split_processor
 from pinprick.sources.transforms import Transform
 
 _CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+_OTHER_MODELS = (
+    "choose a model trained to classify images or detect objects, or CLIP or SigLIP. For another, load it in a "
+    "function, as FILE.py:FUNCTION, and subclass pinprick.Goal."
+)
 _ENVIRONMENT = threading.Lock()
 
 
@@ -39,6 +44,7 @@ class Parts:
     transform: Transform | None = None  # The user's own way from a photo to what the network takes.
     guide: Model | None = None  # A differentiable twin of a network that has no gradients. It takes the same input.
     remarks: tuple[str, ...] = ()  # What the user should know about how the model was loaded.
+    texts: Texts | None = None  # What a zero-shot model chooses among.
 
 
 @contextmanager
@@ -81,22 +87,39 @@ def from_timm(name: str) -> Parts:
     return Parts(network, preprocessing, names, list(config["mean"]), list(config["std"]))
 
 
-def from_hugging_face(name: str) -> Parts:
+def from_hugging_face(name: str, texts: Texts = Texts(), device: torch.device | str = "cpu") -> Parts:
+    """A classifier, a detector, or a zero-shot model that chooses among `texts`."""
     require("transformers", "hf")
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config._attn_implementation = None  # A configuration may name a kernel on the hub here, which is remote code.
-    network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-        name, config=config, trust_remote_code=False, use_safetensors=True, output_loading_info=True
-    )
+    saved_as = "".join(config.architectures or ())
+    zero_shot = config.model_type in ZERO_SHOT_TYPES and "ForImageClassification" not in saved_as
+    task = "ZeroShotImageClassification" if zero_shot else "ImageClassification"
+    task = "ObjectDetection" if "ForObjectDetection" in saved_as else task
+    loader = getattr(transformers, f"AutoModelFor{task}")
+    texts = texts.checked(f"hf:{name}") if zero_shot else texts
+    try:
+        network, loading = loader.from_pretrained(
+            name, config=config, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+        )
+    except ValueError as error:
+        if "Unrecognized configuration" not in str(error):
+            raise
+        raise InputError(f"hf:{name} is a {saved_as or config.model_type}: {_OTHER_MODELS}") from None
     if untrained := [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]:
-        raise InputError(f"hf:{name} has no weights for {min(untrained)}: choose a model trained to classify images.")
+        raise InputError(f"hf:{name} has no weights for {min(untrained)}: {_OTHER_MODELS}")
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     # The configuration of a timm model states its channels in timm's own way.
     timm_size = getattr(config, "pretrained_cfg", {}).get("input_size", [3])
     preprocessing, mean, std, model_input = split_processor(processor, getattr(config, "num_channels", timm_size[0]))
-    names = [config.id2label[index] for index in range(config.num_labels)]
+    if zero_shot:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        network = ZeroShot(network, encoded(network.to(device), tokenizer, texts.sentences))
+        return Parts(network, preprocessing, list(texts.classes or ()), mean, std, model_input, texts=texts)
+    network = Detector(network, processor) if task == "ObjectDetection" else network
+    names = [config.id2label.get(index, f"class {index}") for index in range(config.num_labels)]
     return Parts(network, preprocessing, None if names[0] == "LABEL_0" else names, mean, std, model_input)
 
 

@@ -50,6 +50,7 @@ def twin_of(file: Path, runtime: Runtime) -> nn.Module:
     blotches = torch.rand(_TRIAL_IMAGES, shape[0], 8, 8, generator=torch.Generator().manual_seed(0))
     images = interpolate(blotches, shape[1:], mode="bilinear")
     expected = AnyBatch(runtime, layout.batch or 1, layout.batch or _TRIAL_IMAGES)(images).float()
+    expected = expected.reshape(_TRIAL_IMAGES, -1)
 
     def checked(twin: nn.Module) -> nn.Module:
         with torch.enable_grad():

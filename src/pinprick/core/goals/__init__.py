@@ -1,0 +1,1 @@
+"""The goals other than the top class, one in each file. `core/goal.py` says what a goal is."""
