@@ -1,7 +1,11 @@
+from .audit.comparison import Comparison as Comparison
+from .audit.comparison import compare as compare
 from .audit.evaluation import RunOptions as RunOptions
 from .audit.evaluation import evaluate as evaluate
 from .audit.explanation import Explanation as Explanation
 from .audit.explanation import explain as explain
+from .audit.transfer import Transfer as Transfer
+from .audit.transfer import transfer as transfer
 from .core.decision import Decision as Decision
 from .core.decision import Found as Found
 from .core.goal import Goal as Goal
@@ -46,6 +50,7 @@ from .ops.smooth_norms import lseap as lseap
 from .ops.smooth_norms import lseap_gradient as lseap_gradient
 from .ops.smooth_norms import osl0 as osl0
 from .ops.smooth_norms import osl0_gradient as osl0_gradient
+from .report.formats import table as table
 from .runs.records import Record as Record
 from .runs.stored import Run as Run
 from .runs.stored import read_run as read_run

@@ -33,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in ("demo", "attack", "verify", "report", "explain", "detect", "harden", "methods"):
+for _name in "demo attack verify report table compare transfer explain detect harden methods".split():  # noqa: SIM905
     app.command(cls=_Command)(getattr(import_module(f"pinprick.cli.{_name}"), _name))
 
 

@@ -52,7 +52,7 @@ class Record:
     adversarial_sha256: str
 
     def cells(self) -> list[str]:
-        return [_cell(getattr(self, column)) for column in COLUMNS]
+        return [as_cell(getattr(self, column)) for column in COLUMNS]
 
     @property
     def doubted(self) -> bool:
@@ -68,7 +68,8 @@ class Record:
 COLUMNS = [column.name for column in fields(Record)]
 
 
-def _cell(value: object) -> str:
+def as_cell(value: object) -> str:
+    """A value for a CSV file, in which text stays text when a spreadsheet opens it."""
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(_ACTIVE_IN_A_SPREADSHEET) else value
     return "" if value is None else repr(value)
