@@ -212,12 +212,20 @@ def test_a_collapse_is_named_and_fails_the_command(tmp_path, call, net):
 
 
 def test_each_kind_of_collapse_is_told_from_health():
-    assert collapse(HEALTHY, HEALTHY, 0.6) is None
-    assert "one answer" in collapse(HEALTHY, replace(HEALTHY, commonest_answer=0.9, clean_accuracy=0.7), 0.6)
-    assert "accuracy fell" in collapse(HEALTHY, replace(HEALTHY, clean_accuracy=0.4), 0.3)
-    assert "mislead" in collapse(HEALTHY, replace(HEALTHY, robust_accuracy=0.02, robust_interval=(0, 0.07)), 0.7)
-    assert cautions(replace(HEALTHY, median_needed=3), HEALTHY, 1000) == []
-    assert "no more robust" in cautions(HEALTHY, HEALTHY, 1000)[0]
+    assert collapse(HEALTHY, HEALTHY, 0.6, 100) is None
+    assert "one answer" in collapse(HEALTHY, replace(HEALTHY, commonest_answer=0.9, clean_accuracy=0.7), 0.6, 100)
+    assert "accuracy fell" in collapse(HEALTHY, replace(HEALTHY, clean_accuracy=0.4), 0.3, 100)
+    assert "mislead" in collapse(HEALTHY, replace(HEALTHY, robust_accuracy=0.02, robust_interval=(0, 0.07)), 0.7, 100)
+    assert cautions(replace(HEALTHY, median_needed=3), HEALTHY, 1000, 100) == []
+    assert "no more robust" in cautions(HEALTHY, HEALTHY, 1000, 100)[0]
+
+
+@pytest.mark.parametrize("change", [{"clean_accuracy": 0.3}, {"clean_accuracy": 0.4, "commonest_answer": 0.8}])
+def test_a_collapse_rests_on_enough_images(change):
+    before = replace(HEALTHY, clean_accuracy=0.5, commonest_answer=0.4)
+    assert collapse(before, replace(before, **change), 0.2, 10) is None
+    assert "cannot tell that from chance" in cautions(before, replace(before, **change), 1000, 10)[0]
+    assert "collapsed" in collapse(before, replace(before, **change), 0.2, 200)
 
 
 def test_an_audit_that_misses_shows_neither_robustness_nor_collapse(tmp_path):
@@ -225,8 +233,8 @@ def test_an_audit_that_misses_shows_neither_robustness_nor_collapse(tmp_path):
     answers = torch.arange(20) % 3
     missed = figures_of(read_run(made_up_run(tmp_path / "run", rows)), 3, answers, answers)
     assert (missed.robust_accuracy, missed.median_needed, missed.inconclusive) == (0, 0, 20)
-    assert collapse(HEALTHY, missed, 0.9) is None
-    assert "inconclusive on 20 images before" in cautions(missed, replace(HEALTHY, clean_accuracy=1), 1000)[0]
+    assert collapse(HEALTHY, missed, 0.9, 20) is None
+    assert "inconclusive on 20 images before" in cautions(missed, replace(HEALTHY, clean_accuracy=1), 1000, 100)[0]
 
 
 @pytest.mark.usefixtures("no_page")

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from scipy.stats import fisher_exact
 from torch import Tensor
 
 from pinprick.audit.plan import Plan
@@ -28,6 +29,7 @@ from pinprick.text.words import counted
 
 FULL_EFFORT = 1000  # The steps that auto gets by default.
 _QUERIES_PER_STEP = 3  # sparse-rs gets this many queries for each step of auto, which is the same amount of work.
+_SIGNIFICANCE = 0.02  # The fewest held-out images, four, reach this only if all of them change.
 _TOLERABLE_ACCURACY_DROP = 0.08  # A larger drop in clean accuracy earns a warning.
 # Gradients count as masked if random search beats auto on more than this share of the images. With useful gradients it
 # almost never does.
@@ -118,18 +120,21 @@ def figures_of(run: Run, budget: int, answers: Tensor, labels: Tensor) -> Figure
     )
 
 
-def collapse(before: Figures, after: Figures, survived_training: float) -> str | None:
+def collapse(before: Figures, after: Figures, survived_training: float, held_out: int) -> str | None:
     """A message that says how training has collapsed, or None if it has not.
 
-    `survived_training` is the hardened model's accuracy under the inner attack.
+    `survived_training` is the hardened model's accuracy under the inner attack, and `held_out` is the number of
+    images behind the clean figures.
     """
     narrowed = after.commonest_answer > (1 + before.commonest_answer) / 2
+    narrowed = narrowed and _clearly_below(before.commonest_answer, after.commonest_answer, held_out)
     if narrowed and (after.clean_accuracy < before.clean_accuracy or after.commonest_answer == 1):
         return (
             f"Training has collapsed: the model gives one answer for {after.commonest_answer:.0%} of the images, and "
             "that is no robustness. Train again with a lower --rate, and without --train-budget."
         )
-    if after.clean_accuracy < before.clean_accuracy * 2 / 3:
+    fell = _clearly_below(after.clean_accuracy, before.clean_accuracy, held_out)
+    if fell and after.clean_accuracy < before.clean_accuracy * 2 / 3:
         return (
             f"Training has collapsed: clean accuracy fell from {before.clean_accuracy:.0%} to "
             f"{after.clean_accuracy:.0%}. Train again with a lower --rate, and without --train-budget."
@@ -146,10 +151,13 @@ def collapse(before: Figures, after: Figures, survived_training: float) -> str |
     return None
 
 
-def cautions(before: Figures, after: Figures, steps: int) -> list[str]:
+def cautions(before: Figures, after: Figures, steps: int, held_out: int) -> list[str]:
     found = []
     if (lost := before.clean_accuracy - after.clean_accuracy) > _TOLERABLE_ACCURACY_DROP:
-        found.append(f"Clean accuracy fell by {100 * lost:.0f} points: a smaller --budget or --rate costs less.")
+        sure = _clearly_below(after.clean_accuracy, before.clean_accuracy, held_out)
+        unsure = f"{counted(held_out, 'held-out image')} cannot tell that from chance, so give more with --held-out"
+        advice = "a smaller --budget or --rate costs less" if sure else unsure
+        found.append(f"Clean accuracy fell by {100 * lost:.0f} points: {advice}.")
     if _no_gain(before, after):
         found.append("The model is no more robust than before: give more images or --epochs.")
     if after.masked_share > _MASKED_SHARE:
@@ -166,6 +174,12 @@ def cautions(before: Figures, after: Figures, steps: int) -> list[str]:
     if steps < FULL_EFFORT:
         found.append(f"The audit took {steps} steps, not the full {FULL_EFFORT:,}: it overstates robustness.")
     return found
+
+
+def _clearly_below(low: float, high: float, images: int) -> bool:
+    """Whether one share of so many images lies below another by more than chance, by Fisher's exact test."""
+    table = [[round(share * images), images - round(share * images)] for share in (low, high)]
+    return bool(fisher_exact(table, alternative="less").pvalue < _SIGNIFICANCE)
 
 
 def _no_gain(before: Figures, after: Figures) -> bool:

@@ -139,9 +139,9 @@ def _judged(audit: Audit, source: LoadedModel, schedule: Schedule, sample: Tenso
     hardened = saved.read_model(folder, source)
     assert isinstance(hardened.network, nn.Module)
     before, after = audit.figures(source, folder / saved.BEFORE), audit.figures(hardened, folder / saved.AFTER)
-    collapsed = collapse(before, after, audit.survivors(Learner(hardened.network, sample, "fp32"), schedule))
-    warnings = ([collapsed] if collapsed else []) + cautions(before, after, audit.steps)
     held_out = len(audit.held_out)
+    collapsed = collapse(before, after, audit.survivors(Learner(hardened.network, sample, "fp32"), schedule), held_out)
+    warnings = ([collapsed] if collapsed else []) + cautions(before, after, audit.steps, held_out)
     if rank_and_world_size()[0] == 0:
         outcome = {"before": asdict(before), "after": asdict(after), "collapsed": bool(collapsed), "warnings": warnings}
         write_atomically(folder / saved.JOB, as_json(read_json(folder / saved.JOB) | outcome | {"held_out": held_out}))
