@@ -20,7 +20,7 @@ from pinprick.methods import METHODS
 from pinprick.sources.feed import open_feed
 from pinprick.sources.models import in_memory
 
-GRADIENT_METHODS = [name for name in METHODS if name not in ("sparse-rs", "one-pixel")]
+GRADIENT_METHODS = [name for name in METHODS if name not in ("sparse-rs", "one-pixel", "brusle", "sparse-evo")]
 
 
 def recipe(**given):

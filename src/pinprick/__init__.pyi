@@ -31,6 +31,7 @@ from .hardening.pipeline import harden as harden
 from .methods.atos import Atos as Atos
 from .methods.atos import AtosLinf as AtosLinf
 from .methods.auto import Auto as Auto
+from .methods.brusle import Brusle as Brusle
 from .methods.cw_l0 import CwL0 as CwL0
 from .methods.ead import Ead as Ead
 from .methods.fwnucl import FwNucl as FwNucl
@@ -41,7 +42,9 @@ from .methods.homotopy import Homotopy as Homotopy
 from .methods.jsma import Jsma as Jsma
 from .methods.one_pixel import OnePixel as OnePixel
 from .methods.pgd0 import Pgd0 as Pgd0
+from .methods.saa import Saa as Saa
 from .methods.sigma_zero import SigmaZero as SigmaZero
+from .methods.sparse_evo import SparseEvo as SparseEvo
 from .methods.sparse_rs import SparseRs as SparseRs
 from .methods.sparsefool import SparseFool as SparseFool
 from .methods.spgd import Spgd as Spgd

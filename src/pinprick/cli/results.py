@@ -10,7 +10,7 @@ from pinprick.text.words import counted, number
 
 _MOST_IMAGES_LISTED = 8
 # These care only for how many values change. Any other method may also keep the change faint.
-_COUNT_ALONE = {"auto", "jsma", "pgd0", "sigma-zero", "spgd", "sparse-rs", "one-pixel", EXHAUSTIVE}
+_COUNT_ALONE = {"auto", "jsma", "pgd0", "sigma-zero", "spgd", "sparse-rs", "saa", "brusle", "one-pixel", EXHAUSTIVE}
 
 
 def show_results(run: Run) -> None:

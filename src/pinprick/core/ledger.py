@@ -20,6 +20,7 @@ class Ledger(Rows):
     confirmed: Tensor  # The change to fall back on if it does not.
     confirmed_cost: Tensor
     slack: Tensor  # The extra margin asked of the guide, since it last misled.
+    most_slack: Tensor  # The largest that this has been, which tells a poor guide from a good one.
     forwards: Tensor
     backwards: Tensor
     zero_gradients: Tensor  # Backward passes whose gradient held nothing but zeros and values that are not finite.
@@ -37,7 +38,7 @@ class Ledger(Rows):
 
         return cls(
             best=torch.zeros_like(images), cost=each(math.inf), margin=each(0.0), pending=each(False),
-            confirmed=torch.zeros_like(images), confirmed_cost=each(math.inf), slack=each(0.0),
+            confirmed=torch.zeros_like(images), confirmed_cost=each(math.inf), slack=each(0.0), most_slack=each(0.0),
             forwards=each(0), backwards=each(0), zero_gradients=each(0), broken=each(False),
             broken_gradient=each(False),
             queries=each(0), latest=each(math.nan), responses=each(0), doubt=each(0),
@@ -64,6 +65,11 @@ class Ledger(Rows):
         self.cost = torch.where(better, cost, self.cost)
         self.margin = torch.where(better, margin, self.margin)
         self.pending = self.pending | better
+
+    def forget(self, best: Tensor, confirmed: Tensor) -> None:
+        """Drop the best change where `best` is true, and the confirmed one where `confirmed` is."""
+        self.cost, self.pending = self.cost.masked_fill(best, math.inf), self.pending & ~best
+        self.confirmed_cost = self.confirmed_cost.masked_fill(confirmed, math.inf)
 
     def settle(self, refuted: Tensor) -> None:
         """Keep what is pending, or go back to the last confirmed change where it was refuted."""

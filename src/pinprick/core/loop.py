@@ -45,7 +45,7 @@ def repeat(
     def done(part: Problem, its_state: State) -> Tensor:
         said = part.each(False) if finished is None else finished(part, its_state)
         said = said if part.quota is None else said | part.out_of_queries()
-        return said if part.threat.budget is None else said | part.found
+        return said | part.satisfied
 
     state, engine, left = state.map(torch.clone), problem.engine, problem.each(0) + steps
     confirmation = 0 if problem.exact else engine.judge.draws / 3

@@ -21,6 +21,7 @@ from pinprick.core.threat import LEVELS, Threat, changed_image
 HEADROOM = 1.25  # The search asks for this many tolerances, because the verdict runs at another batch size.
 _LEAST_RESPONSE = 1e-5  # A margin that moves by less than this share of the scale may only have been rounded anew.
 _FIRST_SLACK = 0.05  # After a surrogate first misleads, at most this share of the scale more is asked of it.
+_POOR_SLACK = 0.12  # A surrogate that needs more than this share has misled badly, and more than once in a row.
 _SEED_SIZE = 64.0  # A backward pass starts at this size, which is clear of fp16's underflow and of slow denormals.
 
 
@@ -61,6 +62,7 @@ class Problem(Rows):
     quota: Quota | None = None
     space: Space | None = None  # None where the images are the model's own input.
     real: bool = False  # Whether the search goes through the space's real pipeline, and not through its twin.
+    enough: int | None = None  # Inside `beyond_budget`, the budget that was lifted.
 
     @classmethod
     def pose(
@@ -110,6 +112,18 @@ class Problem(Rows):
         return self.ledger.cost < math.inf
 
     @property
+    def satisfied(self) -> Tensor:
+        """Whether a budget was given and has been met, so that nothing is left to search for."""
+        if self.enough is not None:
+            return self.ledger.cost <= self.enough
+        return self.found & (self.threat.budget is not None)
+
+    @property
+    def misled(self) -> Tensor:
+        """Where another model steers the search, and the judge has shown it to be far off."""
+        return (self.ledger.most_slack > _POOR_SLACK * self.scale) & self.guide.surrogate
+
+    @property
     def movable(self) -> Tensor:
         """Which units of the structure can change at all."""
         return self.structure.changed(self.high - self.low)
@@ -132,6 +146,25 @@ class Problem(Rows):
             yield part
         finally:
             self.ledger.put(rows, part.ledger)
+
+    def among(self, chosen: Tensor) -> Iterator["Problem"]:
+        """Yield the problem `only` for the images where `chosen` is true, or nothing if there are none."""
+        if len(rows := chosen.nonzero()[:, 0]):
+            with self.only(rows) as part:
+                yield part
+
+    @contextmanager
+    def beyond_budget(self) -> Iterator["Problem"]:
+        """The same problem and ledger, but a success that is too large is kept for now, so that it can be pared down.
+
+        An image still stops as soon as its budget is met.
+        """
+        budget, ledger = self.threat.budget, self.ledger
+        try:
+            yield self if budget is None else replace(self, threat=replace(self.threat, budget=None), enough=budget)
+        finally:
+            if budget is not None:
+                ledger.forget(self.structure.size(ledger.best) > budget, self.structure.size(ledger.confirmed) > budget)
 
     def each(self, value: float | bool) -> Tensor:
         """(N,) copies of a value: a method's state holds even its counters and schedules per image."""
@@ -203,7 +236,10 @@ class Problem(Rows):
         ledger.responses = ledger.responses + (moved & (torch.minimum(margin, ledger.latest) > 0))
         ledger.latest, fooled = margin, margin < -self.safety
         if not fooled.is_cpu or fooled.any():  # On a CPU that check costs nothing, and saves the rest.
-            size = self.structure.size(delta).float() if budget is not None or cost is None else cost
+            size = self.structure.size(delta).float() if (budget or self.enough) or cost is None else cost
+            if cost is not None and self.enough is not None:
+                # A change within the budget must beat every larger one, whatever else its cost counts.
+                cost = torch.where(size <= self.enough, cost.minimum(size), cost.maximum(size))
             valid = fooled if budget is None else fooled & (size <= budget)
             ledger.offer(delta, size if cost is None else cost, margin, valid)
         return fooled
@@ -226,8 +262,14 @@ class Problem(Rows):
                 # Another model's margins, or bare labels, do not say by how much the guide erred, only that it did.
                 error = error.minimum(2 * ledger.slack + _FIRST_SLACK * part.scale) if self.guide.surrogate else error
                 ledger.slack = torch.where(refuted, error, ledger.slack / 2)
+                ledger.most_slack = ledger.most_slack.maximum(ledger.slack)
                 ledger.forwards, ledger.queries = ledger.forwards + judge.draws, ledger.queries + judge.draws
             ledger.settle(refuted)
+
+    def queries_left(self, allowance: float | Tensor) -> Tensor:
+        """How many forward passes each image can still take, within this allowance of steps and the quota."""
+        left = (3 * (allowance - self.ledger.spent) + 1e-3).floor().long()
+        return left if self.quota is None else left.minimum(self.quota.queries - self.ledger.queries)
 
     def out_of_queries(self, passes: int = 1) -> Tensor:
         """Where the quota has no room for so many passes, and for confirming what they find."""

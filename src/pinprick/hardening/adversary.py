@@ -1,6 +1,8 @@
 """The inner attack of adversarial training. It seeks the strongest change within a budget, even past a success."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -105,6 +107,10 @@ class _TrainingProblem(Problem):
     """A problem that no change solves. Of all the changes that a method tries, it keeps the one of lowest margin."""
 
     ledger: _TrainingLedger
+
+    @contextmanager
+    def beyond_budget(self) -> Iterator[Problem]:
+        yield self  # There is never a success to pare down, so a larger change would only waste the steps.
 
     def logits(self, delta: Tensor) -> Tensor:
         logits = super().logits(delta)

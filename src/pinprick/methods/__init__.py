@@ -8,6 +8,7 @@ from pinprick.core.structure import Structure
 from pinprick.errors import InputError
 from pinprick.methods.atos import Atos, AtosLinf
 from pinprick.methods.auto import Auto as Auto
+from pinprick.methods.brusle import Brusle
 from pinprick.methods.cw_l0 import CwL0
 from pinprick.methods.ead import Ead
 from pinprick.methods.fwnucl import FwNucl
@@ -18,7 +19,9 @@ from pinprick.methods.homotopy import Homotopy
 from pinprick.methods.jsma import Jsma
 from pinprick.methods.one_pixel import OnePixel
 from pinprick.methods.pgd0 import Pgd0
+from pinprick.methods.saa import Saa
 from pinprick.methods.sigma_zero import SigmaZero
+from pinprick.methods.sparse_evo import SparseEvo
 from pinprick.methods.sparse_rs import SparseRs
 from pinprick.methods.sparsefool import SparseFool
 from pinprick.methods.spgd import Spgd
@@ -26,7 +29,7 @@ from pinprick.methods.strattack import StrAttack
 
 _TABLE: list[type[Method]] = [
     Auto, Atos, AtosLinf, Ead, Jsma, Pgd0, Gsa, StrAttack, Homotopy, FwNucl, Gse,
-    SigmaZero, Spgd, SparseRs, SparseFool, CwL0, GreedyFool, OnePixel,
+    SigmaZero, Spgd, SparseRs, SparseFool, CwL0, GreedyFool, OnePixel, Saa, Brusle, SparseEvo,
 ]  # fmt: skip
 METHODS = {method.name: method for method in _TABLE}
 
