@@ -7,6 +7,12 @@ from helpers import linear_case
 from torch import nn
 
 BOXES = torch.tensor([[0.25, 0.25, 0.5, 0.5], [0.75, 0.5, 0.5, 1.0], [0.5, 0.5, 1.0, 1.0]])  # Centres and sizes.
+LINEAR, IMAGES, _ = linear_case(6, classes=5, seed=1)
+LINEAR[1].bias.data += torch.tensor([12.0, -12, 12, -12, 12])  # Most tags then lie several pixels from a threshold.
+
+
+def tagger(images):
+    return LINEAR(images).sigmoid()
 
 
 def logit(probability):

@@ -4,7 +4,17 @@ import itertools
 
 import pytest
 import torch
-from deciders import ListDetector, QueryDetector, detected, fewest_for_each_tag, fewest_to_gain, logit
+from deciders import (
+    IMAGES,
+    LINEAR,
+    ListDetector,
+    QueryDetector,
+    detected,
+    fewest_for_each_tag,
+    fewest_to_gain,
+    logit,
+    tagger,
+)
 from helpers import linear_case
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,17 +24,11 @@ from pinprick import InputError, Tags, TopK, Vanish
 from pinprick.core.detections import PER_CLASS, Queries, steering_logits
 from pinprick.methods import METHODS
 
-LINEAR, IMAGES, _ = linear_case(6, classes=5, seed=1)
-LINEAR[1].bias.data += torch.tensor([12.0, -12, 12, -12, 12])  # Most tags then lie several pixels from a threshold.
 LABELS, DETECTOR = LINEAR(IMAGES).argmax(1), ListDetector()
 
 
 def attack(model, images=IMAGES, labels=None, steps=60, **options):
     return pinprick.attack(model, images, labels, steps=steps, **options)
-
-
-def tagger(images):
-    return LINEAR(images).sigmoid()
 
 
 @pytest.mark.parametrize("structure", ["pixel", "element"])

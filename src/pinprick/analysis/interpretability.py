@@ -41,6 +41,8 @@ def curve_of(
     records = [record for record in run.rows(method) if record.status == "success"]
     if run.settings.queries is not None or run.settings.guide is not None:
         return None  # A cap on queries allows no further passes, and a guide's map would not be the model's.
+    if run.settings.goal is not None:
+        return None  # A saliency map leads from one class to another.
     if not explanation:
         records = random.Random(0).sample(records, min(len(records), MOST_IMAGES))
     parts = [torch.zeros(0, 2, len(PERCENTILES))]

@@ -7,6 +7,7 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
+from pinprick.core.goals.top_k import TopK
 from pinprick.core.probed_model import ProbedModel
 from pinprick.errors import InputError
 from pinprick.sources.feed import Feed, OtherShapeError
@@ -36,7 +37,8 @@ def check_accuracy(feed: Feed, model: LoadedModel, allow_chance: bool = False, f
     for _, name, error in sample.skipped:
         if isinstance(error, OtherShapeError) and feed.space == "input":
             raise InputError(f"The images differ in size ({name}: {error}): give --size N.")
-    if sample.labels is None or allow_chance or len(sample.labels) < _FEWEST:
+    among_classes = feed.goal is None or isinstance(feed.goal, TopK)
+    if sample.labels is None or allow_chance or len(sample.labels) < _FEWEST or not among_classes:
         return
     images, labels, count = sample.images.to(model.device), sample.labels, feed.classes.count
     predictions = _predictions(model, images)

@@ -60,13 +60,16 @@ def image_faults(run: Run, record: Record, pair: tuple[Pixels, Pixels], mask: ND
         yield "the change is called minimal, but does not meet the lower bound"
 
 
-def answer_faults(run: Run, record: Record, clean: Tensor, attacked: Tensor) -> Iterator[str]:
-    attack = run.attacks[record.method]
-    if (record.clean_prediction not in (record.label, -1)) != (record.status == "misclassified"):
-        yield f"the status is {record.status}, with label {record.label} and clean prediction {record.clean_prediction}"
-    aim = attack.target
+def target_faults(run: Run, record: Record) -> Iterator[str]:
+    aim = run.attacks[record.method].target
     if (record.target is None) != (aim is None) or (isinstance(aim, int) and record.target != aim):
         yield f"the target is {record.target}, and the run's is {aim}"
+
+
+def answer_faults(run: Run, record: Record, clean: Tensor, attacked: Tensor) -> Iterator[str]:
+    """For a run about the top class. decision_claims.py has those of the other goals."""
+    if (record.clean_prediction not in (record.label, -1)) != (record.status == "misclassified"):
+        yield f"the status is {record.status}, with label {record.label} and clean prediction {record.clean_prediction}"
     if record.status == "success":
         yield from unfooled(run, record, attacked)
     if not run.manifest.model.random and record.status != "inconclusive":

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from pinprick.analysis.inference import SIGNIFICANCE, mcnemar, paired_interval
 from pinprick.errors import InputError
-from pinprick.runs.headline import limits, measure
+from pinprick.runs.headline import clean_measure, limits, measure
 from pinprick.runs.records import Record
 from pinprick.runs.stored import Run
-from pinprick.runs.summary import best_records, needed, unit_of
+from pinprick.runs.summary import best_records, counting, needed, unit_of
 from pinprick.runs.threats import finished_audit, in_words, only, search_of, threat_of
 from pinprick.text.words import counted
 
@@ -76,7 +76,10 @@ def compare(before: Run | str | Path, after: Run | str | Path, budget: int | Non
     _check_threats(*whole)
     _paired(*whole)
     first, second = _under_shared_attacks(*whole)
-    pairs, unit = _paired(first, second), unit_of(first)
+    # Without labels, an image in which neither model has anything to attack says nothing of either.
+    pairs, unit = [pair for pair in _paired(first, second) if counting(first, list(pair))], unit_of(first)
+    if not pairs:
+        raise InputError(f"{first.folder} and {second.folder} measured nothing, since no image had anything to attack.")
     old, new = (np.array([needed(record, unit) for record in side], float) for side in zip(*pairs, strict=True))
     budget = _budget(first, second, budget, old, new)
     lost, gained = int(((old > budget) & (new <= budget)).sum()), int(((old <= budget) & (new > budget)).sum())
@@ -99,7 +102,7 @@ def compare(before: Run | str | Path, after: Run | str | Path, budget: int | Non
     ]
     if first.figures.labelled:
         clean = [run.figures.clean_accuracy.accuracy for run in (first, second)]
-        sentences.append(f"Clean accuracy: {clean[0]:.1%} before, {clean[1]:.1%} after.")
+        sentences.append(f"{clean_measure(first)}: {clean[0]:.1%} before, {clean[1]:.1%} after.")
     sentences += [f"Note: {caution}" for caution in _cautions(whole, (first, second))]
     return Comparison(budget, unit, images, *accuracies, difference, low, high, lost, gained, p_value, sentences)
 
@@ -130,7 +133,7 @@ def _paired(before: Run, after: Run) -> list[tuple[Record, Record]]:
     def identity(record: Record) -> tuple[str, int]:
         return ("", record.index) if same_files else (record.original_sha256, 0)
 
-    old, new = (sorted(best_records(run), key=lambda row: (identity(row), row.label)) for run in (before, after))
+    old, new = (sorted(best_records(run), key=lambda row: (identity(row), row.truth)) for run in (before, after))
     shared = (Counter(map(identity, old)) & Counter(map(identity, new))).total()
     if not shared == len(old) == len(new) > 0:
         raise InputError(
@@ -139,11 +142,11 @@ def _paired(before: Run, after: Run) -> list[tuple[Record, Record]]:
         )
     pairs = list(zip(old, new, strict=True))
     labelled = [run.manifest.data.labels is not None for run in (before, after)]
-    if any(labelled) and not (all(labelled) and all(one.label == other.label for one, other in pairs)):
+    if any(labelled) and not (all(labelled) and all(one.truth == other.truth for one, other in pairs)):
         raise InputError(f"{before.folder} and {after.folder} give their images different labels: use the same ones.")
     # The best and the worst target are each model's own.
     drawn = threat_of(before).get("target") not in ("best", "worst")
-    if drawn and any(one.target != other.target for one, other in pairs if one.label == other.label):
+    if drawn and any(one.target != other.target for one, other in pairs if one.truth == other.truth):
         raise InputError(
             f"{before.folder} and {after.folder} face different threats: their targets differ. Give both the same "
             "--target and --seed."

@@ -1,13 +1,17 @@
 """`evaluate`: an audit from Python, into the same RUN that the command writes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from pinprick.audit.alignment import reaching_run
+from pinprick.audit.own_goal import goal_from
 from pinprick.audit.plan import Attack, Plan, budgets_in, named_methods, target_for
 from pinprick.audit.runner import carry_out
 from pinprick.core.classifier import Model
+from pinprick.core.goal import Goal
+from pinprick.core.goals.threshold import as_threshold
 from pinprick.core.inputs import Mask, as_count, check_keywords
 from pinprick.core.problem import Quota
 from pinprick.driver.options import Options, Target
@@ -26,6 +30,8 @@ class RunOptions(SourceOptions, total=False):
 
     Attributes:
         form, confidence, queries: As for `attack`. Several methods share the queries evenly.
+        goal: As for `attack`, or "FILE.py:NAME" for a goal of your own.
+        threshold: In the place of a goal: `Vanish` for a detector, and `Tags` for any other model, at this threshold.
         guide: As for `attack`, or a MODEL.
         space: "file" changes the photo itself, and "input" the model's input. None is "file" for image files that
             the model would resize, and the stored run's own space when one is continued.
@@ -36,6 +42,8 @@ class RunOptions(SourceOptions, total=False):
 
     form: str | None
     confidence: float | None
+    goal: Goal | str | None
+    threshold: float | None
     queries: int | None
     guide: Model | str | None
     space: str | None
@@ -64,7 +72,8 @@ def evaluate(
     If `out` holds a run of the same model, data and threat, only the missing work is done, and the run gains it.
 
     Args:
-        model: A module or a function from images in [0, 1] to class scores, or a MODEL such as "timm:resnet18".
+        model: A module or a function from images in [0, 1] to scores or detections, or a MODEL
+            such as "timm:resnet18".
         data: A `Dataset`, a `DataLoader`, a tensor, a pair of images and labels, or paths and globs.
         out: The RUN folder.
         method: A name, a settings object, a function in Adversarial Library's form, "FILE.py:NAME" for either of
@@ -89,8 +98,13 @@ def evaluate(
         as_count(options.get("queries"), "queries", _FEWEST_QUERIES),
     )
     budgets, folder = budgets_in(budget), Path(out).expanduser()
-    loaded = open_model(model, options, batch_size, options.get("guide"))
-    feed = open_data(data, loaded, reaching_run(folder, options), options.get("space") or _usual_space(folder, options))
+    goal, threshold = goal_from(options.get("goal")), options.get("threshold")
+    if goal is not None and threshold is not None:
+        raise InputError("goal and threshold both say what counts as fooled: give the threshold to the goal.")
+    threshold = None if threshold is None else as_threshold(threshold)
+    loaded = replace(open_model(model, options, batch_size, options.get("guide")), goal=goal, threshold=threshold)
+    space = options.get("space") or _usual_space(folder, options)
+    feed = open_data(data, loaded, reaching_run(folder, options), space, any_goal=True)
     if jpeg is not None and (jpeg > 100 or feed.shape[0] not in (1, 3)):
         raise InputError(
             f"jpeg is {jpeg}, for images of {feed.shape[0]} channels: give a quality from 1 to 100, for grey or RGB."
@@ -99,7 +113,7 @@ def evaluate(
     aim, allowed = target_for(target, feed), mask_for(feed, mask)
     plan = Plan({
         name: Options(
-            method=chosen, structure=structure, target=aim, confidence=options.get("confidence"),
+            method=chosen, structure=structure, target=aim, confidence=options.get("confidence"), goal=feed.goal,
             max_change=max_change, budget=max(budgets, default=None), mask=allowed, seed=seed, quota=quota,
         )
         for name, chosen in methods.items()

@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 from pinprick.analysis.replay import answers
+from pinprick.audit.decision_claims import Replayer
 from pinprick.core.inputs import as_images
 from pinprick.core.outputs import Output
 from pinprick.errors import InputError
+from pinprick.runs.goals import goal_of
 from pinprick.runs.manifest import ModelRecord
 from pinprick.runs.records import Record
 from pinprick.runs.stored import Run
 from pinprick.sources.models import LoadedModel, code_in
+from pinprick.text.words import first_few, printable
 
 # Logits may differ by these shares of their spread: on one kind of CPU arithmetic, and on any other device.
 SAME_DEVICE, OTHER_DEVICE = 2e-3, 0.03
+_MOST_ANSWERS = 1000  # Of an output such as a segmenter's, only this many values are kept.
 _SAMPLED_ROWS = 16  # This many of a run's originals are checked, and as many of its successes.
 
 
@@ -35,6 +39,8 @@ def described_model(model: LoadedModel, shape: tuple[int, int, int]) -> ModelRec
         std=model.std,
         size=model.size,
         preprocessing=model.preprocessing.description,
+        texts=list(model.texts.classes or ()) if model.texts else None,
+        prompt=model.texts.prompt if model.texts else None,
     )
 
 
@@ -52,6 +58,10 @@ def model_difference(stored: ModelRecord, present: ModelRecord, slack: float = O
         return f"the model's weights (the run has {stored.name})"
     if stored.preprocessing != present.preprocessing:
         return f"preprocessing ({stored.preprocessing} in the run, {present.preprocessing} now)"
+    if stored.prompt != present.prompt:
+        return f"the prompt ({stored.prompt!r} in the run, {present.prompt!r} now)"
+    if stored.texts != present.texts:
+        return f"the classes (the run has {printable(first_few(stored.texts or ['none']))})"
     for key, before, now in (("mean", stored.mean, present.mean), ("std", stored.std, present.std)):
         if before != now:
             return f"{key} ({before or 'none'} in the run, {now or 'none'} now)"
@@ -64,6 +74,8 @@ def model_difference(stored: ModelRecord, present: ModelRecord, slack: float = O
 
 def changed_answer(run: Run, model: LoadedModel, slack: float) -> str:
     """A sampled original or success that the model no longer answers as the run says; empty if there is none."""
+    if (goal := goal_of(run, model.goal)) is not None:
+        return _changed_decision(run, Replayer(run, model, goal))
     answered = [record for record in run.records if record.clean_prediction >= 0]
     random = run.manifest.model.random
     originals = [] if random else _sample(list({record.index: record for record in answered}.values()))
@@ -80,6 +92,14 @@ def changed_answer(run: Run, model: LoadedModel, slack: float) -> str:
         if not _answers_so(logits, prediction, confidence, slack):
             return f"its answer to {path}"
     return ""
+
+
+def _changed_decision(run: Run, replayer: Replayer) -> str:
+    rows = _sample([record for record in run.records if record.status == "success"])
+    rows += _sample([record for record in run.records if record.status != "success"])
+    faults = replayer.faults(rows, [(run.image(row.original), run.image(row.adversarial)) for row in rows])
+    changed = [row.image for row, found in zip(rows, faults, strict=True) if found]
+    return f"its decision on {changed[0]}" if len(changed) > run.manifest.model.random * max(1, len(rows) / 4) else ""
 
 
 def _answers_so(logits: Tensor, prediction: int, confidence: float, slack: float) -> bool:
@@ -99,7 +119,7 @@ def _sample(records: list[Record]) -> list[Record]:
 def _answers(model: LoadedModel, shape: tuple[int, int, int]) -> tuple[list[list[float]] | None, bool]:
     """The logits for fixed pictures tell models apart where hashes cannot, as with weights inside a function.
 
-    Also returns whether the model is random, and so has no such answers.
+    Also returns whether the model is random, and so has no such answers. Nor has one that gives a class or detections.
     """
     position = torch.arange(math.prod(shape)).view(shape)
     stripes, ramp = position * 7 // 5 % 251, 64 + 128 * position // position.numel()
@@ -108,10 +128,11 @@ def _answers(model: LoadedModel, shape: tuple[int, int, int]) -> tuple[list[list
     pictures = torch.stack([stripes, ramp, specks]).to(model.device, torch.uint8)
     try:
         with model.probed.engine(as_images(pictures)) as engine:
-            if engine.judge.draws > 1 or engine.judge.classifier.output is Output.LABELS:
+            if engine.judge.draws > 1 or engine.judge.classifier.output in (Output.LABELS, Output.DETECTIONS):
                 return None, engine.judge.draws > 1
     except InputError:  # The model refuses these pictures, as it may refuse any image.
         return None, False
     logits = model.probed.logits(pictures, alone=True, unsaturated=True)
+    logits = logits[:, :: math.ceil(logits.shape[1] / _MOST_ANSWERS) if model.probed.reading.raw else 1]
     centred = (logits - logits.mean(1, keepdim=True)).tolist()
     return [[float(f"{logit:.6g}") for logit in row] for row in centred] if logits.isfinite().all() else None, False

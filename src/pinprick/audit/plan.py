@@ -21,6 +21,7 @@ from pinprick.methods import METHODS
 from pinprick.methods.auto import Auto
 from pinprick.methods.exhaustive import Exhaustive
 from pinprick.runs.files import checksum
+from pinprick.runs.goals import described_goal
 from pinprick.runs.manifest import AttackRecord, Settings
 from pinprick.runs.png import digest
 from pinprick.runs.records import EXHAUSTIVE
@@ -77,7 +78,7 @@ class Plan:
             structure=first.structure and first.unit.value if len(asked) == 1 else None,
             mask=None if self.mask is None else digest(self.mask), seed=first.seed,
             exhaustive=EXHAUSTIVE in self.attacks, space="file" if self.space == "file" else "input", jpeg=self.jpeg,
-            queries=self.queries, guide=self.guide, explanation=first.local,
+            queries=self.queries, guide=self.guide, explanation=first.local, goal=described_goal(first.goal),
         )  # fmt: skip
 
     def described_attack(self, attack: Options) -> AttackRecord:

@@ -8,14 +8,19 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from pinprick.analysis.replay import answers
+from pinprick.analysis.replay import answers, model_inputs
 from pinprick.audit import claims
 from pinprick.audit.chance import near_chance
+from pinprick.audit.decision_claims import Replay, Replayer
+from pinprick.audit.own_goal import goal_from
+from pinprick.audit.trust import for_goal_of
 from pinprick.core.classifier import Model
 from pinprick.core.codec import Pixels
 from pinprick.core.engine import batch_size_for
+from pinprick.core.goal import Goal
 from pinprick.core.inputs import check_keywords
 from pinprick.errors import InputError
+from pinprick.runs.goals import goal_of
 from pinprick.runs.png import digest
 from pinprick.runs.records import Record
 from pinprick.runs.stored import Run, read_run
@@ -69,7 +74,12 @@ class Transfer(Transferred):
 
 
 def transfer(
-    run: Run | str | Path, model: Model | str, batch_size: int | None = None, **options: Unpack[SourceOptions]
+    run: Run | str | Path,
+    model: Model | str,
+    batch_size: int | None = None,
+    *,
+    goal: Goal | str | None = None,
+    **options: Unpack[SourceOptions],
 ) -> Transfer:
     """Show a run's saved attacks to another model. The run's own model is not loaded, and the run is not changed.
 
@@ -79,6 +89,7 @@ def transfer(
     Args:
         run: A run, or its folder.
         model, batch_size: As for `evaluate`.
+        goal: The run's goal again, if that was your own.
         options: Those of `SourceOptions` that describe a model, and `allow_chance`.
 
     Returns:
@@ -96,8 +107,12 @@ def transfer(
         raise InputError(f"{stored.folder} is unfinished: give its command again to finish it.")
     if not (won := [record for record in stored.records if record.status == "success"]):
         raise InputError(f"{stored.folder} has no saved attack to try: attack with a larger budget or more steps.")
-    other = open_model(model, options, batch_size)
+    its_goal = goal_of(stored, goal_from(goal))
+    if options.get("classes") is None and stored.manifest.model.texts is not None:
+        options["classes"] = stored.manifest.model.texts
+    other = for_goal_of(stored, open_model(model, options, batch_size), its_goal)
     _check_class_order(stored, other, options)
+    _check_kind(stored, other, won[0])
     outcomes = _outcomes(stored, other, won)
 
     best = [record for record in best_records(stored) if record.status == "success"]
@@ -105,7 +120,8 @@ def transfer(
     if silent == len(best):
         raise InputError(f"{other.name} gives no finite scores for the run's images: check --size, --mean and --std.")
     asked, classes = len(best) - silent, stored.manifest.classes.count
-    if asked >= _FEWEST_FOR_CHANCE and near_chance(asked - wrong, asked, classes) and not options.get("allow_chance"):
+    guessing = its_goal is None and asked >= _FEWEST_FOR_CHANCE and near_chance(asked - wrong, asked, classes)
+    if guessing and not options.get("allow_chance"):
         raise InputError(
             f"{other.name} gets {asked - wrong:,} of the run's {counted(asked, 'attacked image')} right, which is near "
             "chance. Check its order of classes, --mean and --std. If the accuracy is right, give --allow-chance."
@@ -121,21 +137,31 @@ def transfer(
 
 def _outcomes(run: Run, model: LoadedModel, won: list[Record]) -> dict[tuple[int, str], str]:
     """For each attack: "fooled", "resisted", "wrong" on the original already, or "silent" on either image."""
-    outcomes, by_image = {}, defaultdict[int, list[Record]](list)
+    outcomes, by_image = dict[tuple[int, str], str](), defaultdict[int, list[Record]](list)
     for record in won:
         by_image[record.index].append(record)
     size = 1 if run.settings.space == "file" else model.batch_size or batch_size_for(model.device, run.shape)
     groups, qualities = list(by_image.values()), dict.fromkeys([None, run.settings.jpeg])
+    replayer = Replayer(run, model, model.goal) if model.goal else None
     with progress_bar(f"Showing {counted(len(won), 'saved attack')} to {model.name}", len(groups)) as show:
         for start in range(0, len(groups), size):
             batch = groups[start : start + size]
             originals = [_for_model(run, model, rows[0].original, rows[0].original_sha256) for rows in batch]
-            cleans = dict(zip((rows[0].index for rows in batch), _answers(run, model, originals), strict=True))
             records = [record for rows in batch for record in rows]
             saved = [_for_model(run, model, record.adversarial, record.adversarial_sha256) for record in records]
-            versions = torch.stack([_answers(run, model, saved, jpeg) for jpeg in qualities], 1)
-            for record, attacked in zip(records, versions, strict=True):
-                outcomes[record.index, record.method] = _outcome(run, record, cleans[record.index], attacked)
+            if replayer is None:
+                cleans = dict(zip((rows[0].index for rows in batch), answers(run, model, originals), strict=True))
+                versions = torch.stack([answers(run, model, saved, jpeg=jpeg) for jpeg in qualities], 1)
+                found = [
+                    _outcome(run, row, cleans[row.index], each) for row, each in zip(records, versions, strict=True)
+                ]
+            else:
+                repeated = [original for original, rows in zip(originals, batch, strict=True) for _ in rows]
+                attacked = [replayer.replays(records, saved, jpeg) for jpeg in qualities]
+                found = [
+                    _goal_outcome(*each) for each in zip(replayer.replays(records, repeated), *attacked, strict=True)
+                ]
+            outcomes |= {(row.index, row.method): outcome for row, outcome in zip(records, found, strict=True)}
             show(start + len(batch))
     return outcomes
 
@@ -148,6 +174,12 @@ def _outcome(run: Run, record: Record, clean: Tensor, versions: Tensor) -> str:
     return "resisted" if any(any(claims.unfooled(run, record, logits)) for logits in versions) else "fooled"
 
 
+def _goal_outcome(clean: Replay, *versions: Replay) -> str:
+    if not all(each.answered for each in (clean, *versions)):
+        return "silent"
+    return "wrong" if clean.met else "fooled" if all(each.met for each in versions) else "resisted"
+
+
 def _for_model(run: Run, model: LoadedModel, path: str, sha256: str) -> Pixels:
     """A saved input is resized only if this model takes another size. A photo goes through its pipeline later."""
     if digest(pixels := run.image(path)) != sha256:
@@ -155,14 +187,19 @@ def _for_model(run: Run, model: LoadedModel, path: str, sha256: str) -> Pixels:
     return model.preprocessing.photo(pixels) if run.settings.space == "file" else model.preprocessing.apply(pixels)
 
 
-def _answers(run: Run, model: LoadedModel, images: list[Pixels], jpeg: int | None = None) -> Tensor:
-    logits = answers(run, model, images, jpeg=jpeg)
-    if logits.shape[1] != run.manifest.classes.count:
+def _check_kind(run: Run, model: LoadedModel, record: Record) -> None:
+    (image,) = model_inputs(run, model, [_for_model(run, model, record.original, record.original_sha256)])
+    with model.probed.engine(image[None].to(model.device)) as engine:
+        judge = engine.judge
+    if judge.goal(model.goal) is not model.goal:
         raise InputError(
-            f"{model.name} has {logits.shape[1]:,} classes and the run {run.manifest.classes.count:,}: give a model "
+            f"{model.name} gives tags or detections, and the run is about the top class: give a classifier."
+        )
+    if judge.classes != run.manifest.classes.count:
+        raise InputError(
+            f"{model.name} has {judge.classes:,} classes and the run {run.manifest.classes.count:,}: give a model "
             "with the run's classes, in the same order."
         )
-    return logits
 
 
 def _check_class_order(run: Run, model: LoadedModel, options: SourceOptions) -> None:
@@ -178,7 +215,7 @@ def _sentences(
     run: Run, name: str, total: Transferred, methods: dict[str, Transferred], wrong: int, silent: int
 ) -> list[str]:
     right = "gets right" if run.figures.labelled else "classifies as the run's model does"
-    fool = f"turn {name} to their target too" if run.targeted else f"fool {name} too"
+    fool = f"turn {name} to their target too" if run.targeted and not run.goal_words else f"fool {name} too"
     lines = [f"{total.fooled:,} of {counted(total.tried, 'saved attack')} {fool}: {total._in_words()}."]
     if not total.tried:
         lines = [f"Not measured: there is no attacked image that {name} {right}."]

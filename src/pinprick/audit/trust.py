@@ -6,13 +6,18 @@ A run does not say where a local model lies. This user's cache does, for the mod
 import hashlib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pinprick.audit.identity import code_digest, described_model, model_difference
+from pinprick.audit.own_goal import goal_from
+from pinprick.core.goal import Goal
 from pinprick.errors import InputError
+from pinprick.runs.goals import goal_of
 from pinprick.runs.manifest import ModelRecord
 from pinprick.runs.stored import Run
 from pinprick.sources.code_files import transform_from
+from pinprick.sources.hub_models import Texts
 from pinprick.sources.models import LoadedModel, code_in, load_model
 from pinprick.sources.transforms import USERS_OWN
 
@@ -28,9 +33,11 @@ def remember(model: LoadedModel, stored: ModelRecord) -> None:
             note.write_bytes(os.fsencode(model.spec))
 
 
-def load_for(run: Run, named: str | None, device: str | None, transform: str | None = None) -> LoadedModel:
-    """The model that the user named or, where that is safe, the one that the run names."""
-    stored = run.manifest.model
+def load_for(
+    run: Run, named: str | None, device: str | None, transform: str | None = None, goal: str | None = None
+) -> LoadedModel:
+    """The model that the user named or, where that is safe, the one that the run names. It has the run's goal."""
+    stored, its_goal = run.manifest.model, goal_of(run, goal_from(goal))
     location = _location(stored)
     spec = named or (os.fsdecode(location.read_bytes()) if location.exists() else stored.spec)
     if spec is None:
@@ -45,10 +52,15 @@ def load_for(run: Run, named: str | None, device: str | None, transform: str | N
             "If you trust it, name it with --model."
         )
     own = None if transform is None else transform_from(transform)
-    model = load_model(spec, device, stored.mean, stored.std, stored.size, own)
+    model = load_model(spec, device, stored.mean, stored.std, stored.size, own, Texts(stored.texts, stored.prompt))
     if stored.preprocessing.startswith(USERS_OWN) and not model.preprocessing.users_own:
         raise InputError("This run was made with a transform of its own: name it, as in --transform FILE.py:NAME.")
-    return model
+    return for_goal_of(run, model, its_goal)
+
+
+def for_goal_of(run: Run, model: LoadedModel, goal: Goal | None) -> LoadedModel:
+    """The model, read as the run read its own. A list of detections does not show how many classes there are."""
+    return model if goal is None else replace(model, goal=goal, classes=model.classes or run.manifest.classes.count)
 
 
 def model_of(run: Run, named: str | None, device: str | None, transform: str | None = None) -> LoadedModel:

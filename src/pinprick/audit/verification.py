@@ -1,12 +1,12 @@
 """Checking every claim of a run against its saved images and the model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-
-import torch
+from functools import partial
 
 from pinprick.analysis.replay import answers
 from pinprick.audit import claims
+from pinprick.audit.decision_claims import Replayer
 from pinprick.audit.identity import described_model, model_difference
 from pinprick.audit.remeasuring import findings_faults
 from pinprick.core.codec import Pixels
@@ -15,6 +15,7 @@ from pinprick.driver.photos import mask_on
 from pinprick.errors import InputError
 from pinprick.runs.checksums import altered
 from pinprick.runs.files import DERIVED, MASK, REPORT, RESULTS, SUMMARY, existing, read_json
+from pinprick.runs.goals import goal_of
 from pinprick.runs.manifest import FORMAT
 from pinprick.runs.png import digest
 from pinprick.runs.records import Record
@@ -68,7 +69,8 @@ def _row_faults(run: Run, model: LoadedModel, mask: Pixels | None, progress: Cal
             return str(error).removesuffix(".")
         return (original, adversarial) if original.shape == adversarial.shape else "its two images differ in size"
 
-    jpeg, in_files = run.settings.jpeg, run.settings.space == "file"
+    in_files, goal = run.settings.space == "file", goal_of(run, model.goal)
+    answer_faults = partial(_class_faults, run, model) if goal is None else Replayer(run, model, goal).faults
     batch = THREADS if in_files else batch_size_for(model.device, run.shape)
     with ThreadPoolExecutor(THREADS) as pool:
         for start in range(0, len(run.records), batch):
@@ -76,17 +78,24 @@ def _row_faults(run: Run, model: LoadedModel, mask: Pixels | None, progress: Cal
             rows = list(zip(records, pool.map(read, records), strict=True))
             found = [(record, pair) for record, pair in rows if isinstance(pair, str)]
             readable = [(record, pair) for record, pair in rows if not isinstance(pair, str)]
-            cleans = answers(run, model, [pair[0] for _, pair in readable]) if readable else torch.zeros(0)
-            for (record, pair), clean in zip(readable, cleans, strict=True):
+            answered = answer_faults(*zip(*readable, strict=True)) if readable else []
+            for (record, pair), of_answers in zip(readable, answered, strict=True):
                 allowed = mask_on(pair[0], mask, model.pipeline("file")) if in_files and mask is not None else mask
-                attacked = answers(run, model, pair[1:])[0] if record.status == "success" else clean
-                faults = [
-                    *claims.image_faults(run, record, pair, allowed),
-                    *claims.answer_faults(run, record, clean, attacked),
-                ]
-                if jpeg is not None and record.status == "success":
-                    coded = claims.unfooled(run, record, answers(run, model, pair[1:], jpeg=jpeg)[0])
-                    faults += [f"as a JPEG of quality {jpeg}, {fault}" for fault in coded]
-                found += [(record, fault) for fault in faults]
+                faults = [*claims.image_faults(run, record, pair, allowed), *claims.target_faults(run, record)]
+                found += [(record, fault) for fault in faults + of_answers]
             yield from (f"{record.image} ({record.method}): {fault}." for record, fault in found)
             progress(start + len(records))
+
+
+def _class_faults(
+    run: Run, model: LoadedModel, records: Sequence[Record], pairs: Sequence[tuple[Pixels, Pixels]]
+) -> list[list[str]]:
+    """For each row of a run about the top class, the claims about the model's answers that do not hold."""
+    jpeg, found = run.settings.jpeg, []
+    for record, pair, clean in zip(records, pairs, answers(run, model, [pair[0] for pair in pairs]), strict=True):
+        attacked = answers(run, model, pair[1:])[0] if record.status == "success" else clean
+        found.append(list(claims.answer_faults(run, record, clean, attacked)))
+        if jpeg is not None and record.status == "success":
+            coded = claims.unfooled(run, record, answers(run, model, pair[1:], jpeg=jpeg)[0])
+            found[-1] += [f"as a JPEG of quality {jpeg}, {fault}" for fault in coded]
+    return found

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
+
+from torch import Tensor
 
 from pinprick.audit.plan import Plan, folder_of
 from pinprick.core.codec import Pixels
+from pinprick.core.decision import Box, Decision, Found
+from pinprick.core.goals.tags import Tags
 from pinprick.core.result import Result
 from pinprick.core.threat import to_bytes
 from pinprick.driver.attacker import Attacker
@@ -56,8 +60,7 @@ class Worker:
             done = {index for index in wanted if (row := records.get((index, name))) and row.status in _SETTLED}
             for record in self._searched(name, _only(batch, wanted - done), options, part, images):
                 records[record.index, name] = _after(records.get((record.index, name)), record)
-        part.rows = [self._bounded(record).cells() for record in records.values()]
-        return part, images
+        return part.holding([self._bounded(record) for record in records.values()]), images
 
     def _searched(
         self, name: str, batch: Batch, options: Options, part: Part, images: dict[str, Pixels]
@@ -100,12 +103,7 @@ class Worker:
         self, name: str, result: Result, batch: Batch, rows: list[int], files: list[Pixels], images: dict[str, Pixels]
     ) -> list[Record]:
         """The result as rows. The images that they name are added to `images`."""
-        columns = {
-            "label": result.labels, "prediction": result.predictions, "confidence": result.confidences,
-            "clean_prediction": result.clean_predictions, "clean_confidence": result.clean_confidences,
-            "forwards": result.forwards, "backwards": result.backwards,
-        } | {size: getattr(result, size) for size in SIZES}  # fmt: skip
-        values = {column: [_rounded(value) for value in tensor.tolist()] for column, tensor in columns.items()}
+        values = _answers(result) | {name: _listed(getattr(result, name)) for name in ("forwards", "backwards", *SIZES)}
         targets = [None] * len(result) if result.targets is None else result.targets.tolist()
         records = []
         for row, at in enumerate(rows):
@@ -123,6 +121,39 @@ class Worker:
             )  # fmt: skip
             records.append(record)
         return records
+
+
+def _answers(result: Result) -> dict[str, list[Any]]:
+    """The fields of each row that hold the model's answers. Under `Tags`, they are about the tag that flipped."""
+    columns = {
+        "label": result.labels, "prediction": result.predictions, "confidence": result.confidences,
+        "clean_prediction": result.clean_predictions, "clean_confidence": result.clean_confidences,
+    }  # fmt: skip
+    if result.decisions is None or result.clean_decisions is None:
+        return {column: _listed(values) for column, values in columns.items()}
+    before, after = ([_short(each) for each in side] for side in (result.clean_decisions, result.decisions))
+    decisions: dict[str, list[Any]] = {"clean_decision": before, "decision": after}
+    if not isinstance(result.goal, Tags):
+        return decisions | {column: _listed(values) for column, values in columns.items()}
+    return decisions | {
+        **{column: [each.label for each in after] for column in ("label", "prediction", "clean_prediction")},
+        "confidence": [each.score for each in after],
+        "clean_confidence": [each.score for each in before],
+        "tags": [tuple(row.nonzero()[:, 0].tolist()) for row in result.labels],
+    }
+
+
+def _short(decision: Decision) -> Decision:
+    """Without the digits that mean nothing."""
+    found = [
+        Found(each.label, _rounded(each.score), each.box and cast(Box, tuple(round(edge, 2) for edge in each.box)))
+        for each in decision.found
+    ]
+    return Decision(decision.label, _rounded(decision.score), _rounded(decision.margin), tuple(found))
+
+
+def _listed(values: Tensor) -> list[Any]:
+    return [_rounded(value) for value in values.tolist()]
 
 
 def _only(batch: Batch, indices: set[int]) -> Batch:

@@ -31,6 +31,10 @@ Space = Annotated[
 Jpeg = Annotated[int | None, option("--jpeg", "QUALITY", "A success must also hold once it is saved as such a JPEG.")]
 Guide = Annotated[str | None, option("--guide", "MODEL", "A differentiable stand-in that only steers the search.")]
 Queries = Annotated[int | None, option("--queries", "N", "The most images that the model is shown for each image.")]
+Threshold = Annotated[
+    str | None, option("--threshold", "P", "Flip a tag, or make a detected class vanish, at this score. Default: 0.5.")
+]
+Top = Annotated[int | None, option("--top-k", "K", "The true class must leave the top K.")]
 Exhaustive = Annotated[
     bool, typer.Option("--exhaustive", help="Also try every single element, or every pixel's corner colours.")
 ]
@@ -43,6 +47,9 @@ def attack(
     method: Methods = None,
     structure: options.Structure = None,
     target: options.Target = None,
+    threshold: Threshold = None,
+    top_k: Top = None,
+    goal: options.Goal = None,
     max_change: options.MaxChange = None,
     budget: options.Budget = None,
     mask: options.Mask = None,
@@ -57,6 +64,7 @@ def attack(
     limit: options.Limit = None,
     labels: options.Labels = None,
     classes: options.Classes = None,
+    prompt: options.Prompt = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
@@ -70,11 +78,15 @@ def attack(
     """Find the smallest change that fools a model on each image, and write a run."""
     budgets = options.counts(budget, "--budget")
     least, largest = _least_accuracy(fail_under, budget), options.fraction(max_change, "--max-change")
+    level = options.fraction(threshold, "--threshold")
+    if sum(each is not None for each in (threshold, top_k, goal)) > 1:
+        raise InputError("--threshold, --top-k and --goal each say what counts as fooled: give one of them.")
 
     from pinprick.audit.evaluation import evaluate
     from pinprick.audit.plan import named_methods
     from pinprick.cli.results import show_results
     from pinprick.cli.settings import with_settings
+    from pinprick.core.goals.top_k import TopK
 
     methods = with_settings(
         list(named_methods(options.method_names(method or ["auto"]), steps).values()), settings or []
@@ -84,7 +96,7 @@ def attack(
         budget=budgets, mask=mask, batch_size=batch_size, seed=seed, labels=labels, classes=classes, limit=limit,
         mean=mean, std=std, size=size, device=device, form=form, exhaustive=exhaustive, allow_chance=allow_chance,
         gate=least is not None, space=space and space.lower(), jpeg=jpeg, guide=guide, queries=queries,
-        transform=transform,
+        transform=transform, goal=goal if top_k is None else TopK(top_k), threshold=level, prompt=prompt,
     )  # fmt: skip
     # Under torchrun one process speaks for all. It alone fails a gate, or torchrun would stop it in mid-sentence.
     if rank_and_world_size()[0] == 0:
@@ -105,6 +117,9 @@ def _least_accuracy(text: str | None, budget: str | None) -> float | None:
 def _gate(run: "Run", least: float) -> None:
     if not run.figures.best.measured:
         say("Failed: the accuracy was not measured, because every search was inconclusive.")
+        raise typer.Exit(1)
+    if not (run.figures.labelled or run.figures.best.attacked):
+        say("Failed: the accuracy was not measured, because no image had anything to attack.")
         raise typer.Exit(1)
     point = run.figures.best.accuracy[-1]
     passed = point.accuracy >= least - 1e-12

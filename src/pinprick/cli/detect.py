@@ -22,6 +22,8 @@ def detect(
     stored = read_run(run)
     if not stored.manifest.complete:
         raise InputError(f"{run} is unfinished: give its command again to finish it, and then detect.")
+    if stored.settings.goal is not None:
+        raise InputError(f"The detectors watch the top class, and the goal of {run} is {stored.settings.goal}.")
 
     from pinprick.analysis import detection
     from pinprick.audit.trust import model_of

@@ -34,6 +34,7 @@ def explain(
     steps: options.Steps = None,
     limit: options.Limit = None,
     classes: options.Classes = None,
+    prompt: options.Prompt = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
@@ -61,7 +62,7 @@ def explain(
     )
     methods = with_settings(list(named.values()), settings or [])
     # It is the model's own decision that is explained, right or wrong.
-    sources = SourceOptions(limit=limit, classes=classes, mean=mean, std=std, size=size, device=device)
+    sources = SourceOptions(limit=limit, classes=classes, prompt=prompt, mean=mean, std=std, size=size, device=device)
     loaded = open_model(model, sources, batch_size)
     feed = open_data(data, loaded, reaching_run(out.expanduser(), sources), labelled=False)
     allowed = mask_for(feed, mask)

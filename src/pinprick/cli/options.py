@@ -37,7 +37,13 @@ Out = Annotated[
 Labels = Annotated[
     Path | None, option("--labels", "FILE", "A CSV file with the columns image and label, or an .npy file.")
 ]
-Classes = Annotated[Path | None, option("--classes", "FILE", "The model's class names, one a line, in index order.")]
+Classes = Annotated[
+    Path | None, option("--classes", "FILE", "The model's class names in index order: one a line, or as in cat,dog.")
+]
+Prompt = Annotated[
+    str | None, option("--prompt", "TEXT", "For CLIP and SigLIP, with {} for a class. Default: This is a photo of {}.")
+]
+Goal = Annotated[str | None, option("--goal", "FILE.py:NAME", "Your own subclass of pinprick.Goal, or an instance.")]
 Mean = Annotated[
     str | None, option("--mean", "M", "Normalise inside the model: one number, or one a channel with commas.")
 ]

@@ -1,6 +1,7 @@
 """A run, as the terminal shows it."""
 
 from pinprick.cli.terminal import say, say_table
+from pinprick.runs import decision_words
 from pinprick.runs.conclusion import conclusion
 from pinprick.runs.files import REPORT
 from pinprick.runs.records import EXHAUSTIVE, Record
@@ -42,12 +43,17 @@ def show_results(run: Run) -> None:
 def outcome(run: Run, record: Record) -> str:
     """As in "tabby → lynx, 3 of 50,176 pixels"."""
     before, after = run.class_name(record.label), run.class_name(record.prediction)
+    change, wrong = f"{before} → {after}", f"{before}, already misclassified as {after}"
+    if (goal := run.settings.goal) and record.clean_decision and record.decision:
+        before = decision_words.answer(goal, record.clean_decision, run.class_name)
+        change = decision_words.change(goal, record.clean_decision, record.decision, run.class_name)
+        wrong = decision_words.already_met(goal, record.clean_decision, run.figures.labelled, run.class_name)
     if record.status == "success":
         unit = unit_of(run, record.method)
-        return f"{before} → {after}, {size_of(record, unit):,} of {run.units_in(record, unit):,} {unit}s"
+        return f"{change}, {size_of(record, unit):,} of {run.units_in(record, unit):,} {unit}s"
     return {
         "failure": f"{before}, not fooled",
-        "misclassified": f"{before}, already misclassified as {after}",
+        "misclassified": wrong,
         "inconclusive": f"{before}, inconclusive: {record.note}",
     }[record.status]
 

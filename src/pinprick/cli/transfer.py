@@ -8,6 +8,8 @@ def transfer(
     run: options.RunFolder,
     model: options.Model,
     classes: options.Classes = None,
+    prompt: options.Prompt = None,
+    goal: options.Goal = None,
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
@@ -21,7 +23,7 @@ def transfer(
 
     found = transfer(
         run, model, batch_size=batch_size, classes=classes, mean=mean, std=std, size=size, transform=transform,
-        device=device, allow_chance=allow_chance,
+        device=device, allow_chance=allow_chance, prompt=prompt, goal=goal,
     )  # fmt: skip
     for sentence in found.sentences:
         say(sentence)

@@ -15,6 +15,7 @@ def verify(
     run: options.RunFolder,
     model: options.NamedModel = None,
     transform: options.Transform = None,
+    goal: options.Goal = None,
     device: options.Device = None,
 ) -> None:
     """Reload the model and the saved images, and check every claim of a run."""
@@ -31,7 +32,7 @@ def verify(
     from pinprick.audit.trust import load_for
     from pinprick.audit.verification import faults_of
 
-    loaded = load_for(stored, model, device, transform)
+    loaded = load_for(stored, model, device, transform, goal)
     with progress_bar(f"Checking {counted(len(stored.records), 'row')}", len(stored.records)) as show:
         found = list(dict.fromkeys(faults_of(stored, loaded, show)))
     faults = [sentence for sentence in found if not isinstance(sentence, Unchecked)]

@@ -28,7 +28,7 @@ class Decision:
     Attributes:
         label: The class in question: the tag that flipped or came nearest to it, or else the image's label.
         score: The model's probability for that class; None under a goal of the user's own.
-        margin: The goal's margin, which is negative where the model is fooled.
+        margin: The goal's margin, which is negative where the model is fooled, and 0 if it gave no finite answer.
         found: The tags over the threshold, the top k classes or the detections, with the likeliest first.
     """
 

@@ -8,8 +8,10 @@ from torch import Tensor
 from pinprick.core.classifier import Classifier
 from pinprick.core.goal import Goal, PosedGoal
 from pinprick.core.goals.tags import Tags
+from pinprick.core.goals.top_k import TopK
 from pinprick.core.goals.vanish import Vanish
 from pinprick.core.outputs import Output
+from pinprick.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,26 @@ class Judge:
     @property
     def device(self) -> torch.device:
         return self.classifier.device
+
+    def goal(self, given: Goal | None) -> Goal | None:
+        """The given goal, or else the model's own.
+
+        Raises:
+            InputError: The model cannot meet the given goal.
+        """
+        name, detector = type(given).__name__, isinstance(self.own_goal, Vanish)
+        if isinstance(given, Vanish) and not detector:
+            raise InputError(
+                f"{name} needs a detector, and the model returns scores for {self.classes} classes: return a list with "
+                "each image's 'boxes', 'labels' and 'scores', as torchvision's detectors do, or use pinprick.Tags."
+            )
+        if detector and isinstance(given, Tags | TopK):
+            raise InputError(f"The model is a detector, for which {name} means nothing: use Vanish (--threshold).")
+        if isinstance(given, TopK) and self.classifier.output is Output.LABELS and given.k > 1:
+            raise InputError(f"The model returns only its class, so it has no top {given.k}: let it return its scores.")
+        if isinstance(given, TopK) and given.k >= self.classes:
+            raise InputError(f"k is {given.k}, and the model has only {self.classes} classes: give a smaller k.")
+        return given or self.own_goal
 
     def worst_margin(self, goal: PosedGoal, shown: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
         """The least favourable margin over the draws and the versions of each image, and the first version's logits.

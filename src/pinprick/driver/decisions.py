@@ -1,5 +1,6 @@
 """After a search: what the model said before and after, in the terms of the goal."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,10 +22,12 @@ def decisions_of(
     """The decisions on the originals and on the results. The top class needs none, since a prediction says it all."""
     if isinstance(goal.kind, TopClass):
         return None, None
-    before, after = (goal.kind.decisions(each, goal.classes, outcome.logits) for each in (clean.logits, outcome.logits))
+    answered = clean.logits.isfinite().all(1)
+    original, final = (each.where(answered[:, None], math.nan) for each in (clean.logits, outcome.logits))
+    before, after = (goal.kind.decisions(each, goal.classes, final) for each in (original, final))
     if not isinstance(goal.kind, Vanish):
         return before, after
-    for row in clean.logits.isfinite().all(1).nonzero():
+    for row in answered.nonzero():
         original, changed, at = images[row], outcome.adversarial[row], int(row)
         if space is not None:
             original, changed = space.clean[row], space.take(row).real(changed - original)[:, 0]

@@ -10,15 +10,12 @@ from pinprick.core.goal import Goal, PosedGoal, TopClass
 from pinprick.core.goals.own import Flattened
 from pinprick.core.goals.tags import Tags
 from pinprick.core.goals.top_k import TopK
-from pinprick.core.goals.vanish import Vanish
 from pinprick.core.inputs import Classes, as_classes, as_rows, as_tags, check_known
 from pinprick.core.judge import Judge
-from pinprick.core.outputs import Output
 from pinprick.core.problem import usual_lead
 from pinprick.core.verdict import LEAST_TOLERANCE
 from pinprick.driver.options import Options
 from pinprick.driver.preparation import CleanPass
-from pinprick.errors import InputError
 
 _NOISE_DEVIATIONS = 3  # A success on a random model lies this many standard deviations beyond the boundary.
 
@@ -35,27 +32,9 @@ class Posed:
 
 
 def settled(options: Options, judge: Judge) -> Options:
-    """The options with the model's own kind of decision as their goal, unless they have one.
-
-    Raises:
-        InputError: The model cannot meet the goal, or the other options do not go with it.
-    """
-    goal, own, output = options.goal, judge.own_goal, judge.classifier.output
-    if goal is None:
-        return options if own is None else replace(options, goal=own)
-    name = type(goal).__name__
-    if isinstance(goal, Vanish) and not isinstance(own, Vanish):
-        raise InputError(
-            f"{name} needs a detector, and the model returns scores for {judge.classes} classes: return a list with "
-            "each image's 'boxes', 'labels' and 'scores', as torchvision's detectors do, or use pinprick.Tags."
-        )
-    if isinstance(own, Vanish) and isinstance(goal, Tags | TopK):
-        raise InputError(f"The model is a detector, for which {name} means nothing: use pinprick.Vanish (--threshold).")
-    if isinstance(goal, TopK) and output is Output.LABELS and goal.k > 1:
-        raise InputError(f"The model returns only its class, so it has no top {goal.k}: let it return its scores.")
-    if isinstance(goal, TopK) and goal.k >= judge.classes:
-        raise InputError(f"k is {goal.k}, and the model has only {judge.classes} classes: give a smaller k.")
-    return options
+    """The options with the model's own kind of decision as their goal, unless they have one."""
+    goal = judge.goal(options.goal)
+    return options if goal is options.goal else replace(options, goal=goal)
 
 
 def pose(engine: Engine, options: Options, clean: CleanPass, labels: Classes | None, positions: list[int]) -> Posed:

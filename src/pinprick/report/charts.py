@@ -9,7 +9,7 @@ from pinprick.report.series import Series
 from pinprick.runs.files import SALIENCY
 from pinprick.runs.findings import read_findings
 from pinprick.runs.headline import NOT_MEASURED
-from pinprick.runs.summary import budgets_of, interval, size_of, standing, unit_of
+from pinprick.runs.summary import budgets_of, counting, interval, size_of, standing, unit_of
 
 Point = tuple[float, float]
 _MOST_BANDS = 4  # More intervals than this hide the curves.
@@ -57,7 +57,8 @@ def accuracy_chart(everything: list[Series]) -> Chart:
             curve.dots = [(across(k), _down(point.accuracy)) for k, point in points.items()]
             curve.bars = [(across(k), _down(point.high), _down(point.low)) for k, point in points.items()]
         else:
-            sizes, total = {size_of(record, unit) for record in series.successes}, max(len(series.records), 1)
+            sizes = {size_of(record, unit) for record in series.successes}
+            total = max(len(counting(series.run, series.records)), 1)
             robust = standing(series.records, unit, sorted({*sizes, *budgets}))
             corners = {round(across(k), 1): count for k, count in robust.items()}
             curve = Curve(name, series.style, [robust[k] / total for k in budgets])

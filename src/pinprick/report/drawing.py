@@ -13,6 +13,7 @@ from scipy import ndimage
 Pixels = NDArray[np.uint8]
 
 MARK = "#ffb000"  # Amber and dark grey differ in lightness, so no colour vision is needed.
+OTHER_MARK = "#d9f0ff"  # For the boxes of the classes that are not attacked.
 LONGEST_SIDE = 640  # Larger images are shown reduced.
 _SMALL_SIDE = 64  # In an image up to this size, a single pixel is visible without a ring.
 _FEW = 8

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle
+from matplotlib.patches import Circle, Rectangle
 
 from pinprick.errors import InputError
 from pinprick.report.cases import Case, Panel, cases_of, stored_case
@@ -72,6 +72,11 @@ def plot_cases(cases: Sequence[Case]) -> _Figure:
     for places, case in zip(by_case, cases, strict=True):
         for axes, panel in zip(places, case.panels, strict=False):
             _draw(axes, panel, 30 if alone else 20)
+        if case.remark and not case.outcome:
+            remark = textwrap.fill(case.remark, 26, max_lines=3, placeholder="…")
+            places[1].set_xlabel(
+                "\n".join(filter(None, [places[1].get_xlabel(), remark])), color="0.35", fontsize=8, **_PLAIN_TEXT
+            )
         if case.outcome:
             places[0].set_xlabel(case.outcome, color="0.35", style="italic")
     return figure
@@ -83,6 +88,12 @@ def _draw(axes: Axes, panel: Panel, letters: int) -> None:
     axes.set_title(textwrap.fill(panel.caption, letters, max_lines=2, placeholder="…"), fontsize=10, **_PLAIN_TEXT)
     for ring in panel.rings:
         axes.add_patch(Circle((ring.x, ring.y), ring.radius, fill=False, color=MARK, linewidth=1))
+    for frame in panel.frames:
+        corner, style = (frame.left * width, frame.top * height), "-" if frame.attacked else "--"
+        sides = frame.width * width, frame.height * height
+        axes.add_patch(Rectangle(corner, *sides, fill=False, color=frame.colour, linewidth=1.5, linestyle=style))
+        plate = {"facecolor": frame.colour, "linewidth": 0, "pad": 1}
+        axes.text(*corner, frame.text, fontsize=7, va="top", bbox=plate, clip_on=True, **_PLAIN_TEXT)
     edges = [[(x0, y0), (x1, y1)] for x0, y0, x1, y1 in panel.outline]
     for colour, linewidth in (("black", 2.4), (MARK, 1.5)):
         axes.add_collection(LineCollection(edges, colors=colour, linewidths=linewidth, capstyle="projecting"))

@@ -27,6 +27,8 @@ class Card:
     @cached_property
     def classes(self) -> list[str]:
         indices = [self.record.label, self.record.prediction, self.record.target]
+        if goal := self.series.run.settings.goal:
+            indices = [] if goal.kind == "own" else [self.record.label]
         return sorted({self.series.run.class_name(index) for index in indices if index is not None})
 
     @property
@@ -47,9 +49,15 @@ class Card:
 
     @property
     def weight(self) -> int:
-        text = 8 * sum(map(len, [self.record.image, self.record.note, self.series.name, *self.classes]))
+        text = 8 * sum(
+            map(len, [self.record.image, self.record.note, self.case.remark, self.series.name, *self.classes])
+        )
         pictures = sum(
-            len(panel.uri) + _BYTES_PER_MARK * len(panel.rings) + 32 * len(panel.outline) for panel in self.case.panels
+            len(panel.uri)
+            + _BYTES_PER_MARK * len(panel.rings)
+            + 32 * len(panel.outline)
+            + sum(4 * _BYTES_PER_MARK + 8 * len(frame.text) for frame in panel.frames)
+            for panel in self.case.panels
         )
         return _BYTES_PER_CARD + text + pictures
 

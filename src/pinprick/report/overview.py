@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from pinprick.runs import decision_words
 from pinprick.runs.conclusion import conclusion
-from pinprick.runs.headline import NOT_MEASURED, headline, measure
+from pinprick.runs.headline import NOT_MEASURED, clean_measure, headline, measure
 from pinprick.runs.stored import Run
 from pinprick.runs.summary import Share, best_records, size_of, unit_of
 from pinprick.text.words import counted, number, percent
@@ -79,10 +80,17 @@ def _telling(budgets: list[int], typical: float) -> set[int]:
 def _fooled(run: Run) -> list[Figure]:
     """One image has no accuracy to speak of."""
     (record,), unit = best_records(run), unit_of(run)
+    size = Figure(f"{unit.capitalize()}s changed", number(size_of(record, unit)), f"of {run.units_in(record, unit):,}")
+    if (goal := run.settings.goal) and record.clean_decision and record.decision:
+        sides = {"Before": record.clean_decision, "After": record.decision}
+        if goal.kind == "own":
+            return [*(Figure(side, number(each.margin), "margin") for side, each in sides.items()), size]
+        name = run.class_name(record.label)
+        return [*(Figure(side, decision_words.score(goal, each.score), name) for side, each in sides.items()), size]
     return [
         Figure("Before", run.class_name(record.label), f"confidence {percent(record.clean_confidence)}"),
         Figure("After", run.class_name(record.prediction), f"confidence {percent(record.confidence)}"),
-        Figure(f"{unit.capitalize()}s changed", number(size_of(record, unit)), f"of {run.units_in(record, unit):,}"),
+        size,
     ]
 
 
@@ -90,19 +98,19 @@ def _audited(run: Run, budgets: set[int]) -> list[Figure]:
     summary, best = run.figures, run.figures.best
     name = (
         "Not turned"
-        if run.targeted
+        if run.targeted and not run.goal_words
         else measure(run, summary)
         if len(run.attacks) == 1 or summary.full_effort
         else "Left by these methods"
     )
-    points: dict[str, Share] = {"Clean accuracy": summary.clean_accuracy} if summary.labelled else {}
+    points: dict[str, Share] = {clean_measure(run): summary.clean_accuracy} if summary.labelled else {}
     for point in best.accuracy:
         if point.budget in budgets:
             points[f"{name} at {counted(point.budget, best.unit)}"] = point
     figures = [
         Figure(title, percent(point.accuracy), f"{point.low:.1%} to {point.high:.1%}", point.accuracy)
-        if best.measured or point is summary.clean_accuracy
-        else Figure(title, NOT_MEASURED, "every search was inconclusive")
+        if (best.measured and (best.attacked or summary.labelled)) or point is summary.clean_accuracy
+        else Figure(title, NOT_MEASURED, "every search was inconclusive" if best.attacked else "nothing to attack")
         for title, point in points.items()
     ]
     if summary.labelled:
@@ -133,7 +141,8 @@ def _scope(run: Run) -> list[str]:
     confidences = {attack.confidence for attack in attacks if attack.confidence is not None}
     return [
         f"{counted(run.figures.images, 'image')} from {run.manifest.data.name}",
-        ", ".join(targets),
+        *([run.goal_words.scope] if run.goal_words else []),
+        *([", ".join(targets)] if run.targeted or not run.goal_words else []),
         *(f"confidence {percent(confidence)}" for confidence in sorted(confidences)),
         *(
             ["regions only"]
@@ -160,6 +169,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "Model": run.manifest.model.name,
         "Preprocessing": manifest.model.preprocessing,
         "Model's input": "×".join(map(str, run.shape)),
+        "Prompt": manifest.model.prompt,
         "Guide": run.settings.guide,
         "Labels": manifest.data.labels or "the model's own predictions",
         "Device": manifest.device,

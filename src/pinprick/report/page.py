@@ -75,6 +75,7 @@ def write_report(
         **filters_for(cards),
         results=sum(len(run.records) for run in stored),
         reduced=any(card.case.reduced for card in cards),
+        with_goal=any(run.settings.goal for run in stored),
         bounded=any(run.settings.exhaustive for run in stored),
     )
     if owners:

@@ -13,7 +13,7 @@ from pinprick.report.series import run_titles
 from pinprick.runs.manifest import AttackRecord, ModelRecord
 from pinprick.runs.records import Record
 from pinprick.runs.stored import Run
-from pinprick.runs.summary import budgets_of, interval, size_of, standing, unit_of
+from pinprick.runs.summary import budgets_of, counting, interval, size_of, standing, unit_of
 from pinprick.runs.threats import only, search_of, threat_of, threat_words
 from pinprick.text.words import MISSING
 
@@ -91,10 +91,13 @@ def study_rows(runs: list[Run], budgets: Sequence[int]) -> list[Row]:
         if model is None:
             models.append(model := _Model(run.manifest.model, title, defaultdict(list)))
         for name, attack in run.attacks.items():
-            if records := sorted(run.rows(name), key=lambda record: (record.original_sha256, record.label)):
+            if records := sorted(run.rows(name), key=lambda record: (record.original_sha256, record.truth)):
                 # A model that shows no scores can be told from another only by its decisions.
                 known = bool(run.manifest.model.answers or run.manifest.model.random)
-                images = tuple((row.original_sha256, row.label, known or row.clean_prediction) for row in records)
+                images = tuple(
+                    (row.original_sha256, row.truth, known or bool(row.decision) or row.clean_prediction)
+                    for row in records
+                )
                 search = _Search(run, title, name, records)
                 key = images, repr(threat_of(run)), run.settings.guide, search_of(attack), bool(search.budgets)
                 # A search that was made twice gets a second row, since the better of two would flatter the method.
@@ -152,7 +155,7 @@ def _names(searches: list[_Search], groups: list[list[_Search]]) -> dict[str, st
 
 def _row(names: dict[str, str], searches: list[_Search], budgets: Sequence[int]) -> Row:
     first, seeds = searches[0], {search.attack.seed for search in searches}
-    images, unit = len(first.records), first.unit
+    images, unit = len(counting(first.run, first.records)), first.unit
     standings = [standing(each.records, unit, filter(each.speaks_for, budgets)) for each in searches]
     # What fell, and to how little, is taken from the searches that were allowed the most.
     furthest = max(search.reach for search in searches)
@@ -165,7 +168,10 @@ def _row(names: dict[str, str], searches: list[_Search], budgets: Sequence[int])
         images,
         len(seeds),
         _share([(round(only(first.run, [first.name]).figures.clean_accuracy.accuracy * images), images)] * labelled),
-        {budget: _share([(own[budget], images) for own in standings if budget in own]) for budget in budgets},
+        {
+            budget: _share([(own[budget], images) for own in standings if budget in own and images])
+            for budget in budgets
+        },
         _share([(len(own), total) for own, total in zip(won, attacked, strict=True) if total]),
         max(sum(record.status == "inconclusive" for record in search.records) for search in searches),
         _over_seeds([(median(own), median_interval(own)) for own in won if own]),

@@ -29,16 +29,19 @@ def conclusion(run: Run, place: str) -> list[str]:
 
 def _what_fell(run: Run) -> str:
     summary, best, model = run.figures, run.figures.best, run.manifest.model.name
-    attacked = counted(best.attacked, "image")
+    attacked, words = counted(best.attacked, "image"), run.goal_words
+    if not best.attacked and words:
+        return f"Nothing was attacked, because {model} {words.unattacked}."
     if not best.attacked:
         return f"Nothing was attacked, because {model} got {'every' if summary.images > 1 else 'the'} image wrong."
     if not best.measured:
         return f"The search showed nothing about {model}: it was inconclusive on all that it attacked ({attacked})."
-    fooled = "turned to the target" if run.targeted else "fooled"
+    fooled = f"made to {words.fooled}" if words else "turned to the target" if run.targeted else "fooled"
+    which = f" {words.attacked}" * bool(best.misclassified) if words else " that it got right" * summary.labelled
     if summary.images == 1:
         outcome = f"{model} was {'' if best.success else 'not '}{fooled} on this image"
     else:
-        outcome = f"{model} was {fooled} on {best.success:,} of the {attacked}{' that it got right' * summary.labelled}"
+        outcome = f"{model} was {fooled} on {best.success:,} of the {attacked}{which}"
     budget = run.settings.budget
     within = "" if budget is None else f" within a budget of {counted(budget, best.unit)}"
     won = sorted(
@@ -85,7 +88,8 @@ def _next_step(run: Run, place: str) -> str:
     if not summary.complete:
         return "give the same command again to finish the run"
     if not best.attacked:
-        return "check the labels, and give the same command with more images"
+        doubted = "labels" if summary.labelled else "goal and the preprocessing"
+        return f"check the {doubted}, and give the same command with more images"
     if not summary.full_effort and run.settings.queries is None:
         return "give the same command with `--method auto` and no `--steps`, which adds that search to this run"
     if not best.measured:

@@ -11,7 +11,7 @@ from pinprick.errors import InputError
 
 MANIFEST, RESULTS, SUMMARY, REPORT, MASK = "run.json", "results.csv", "summary.json", "report.html", "mask.png"
 SALIENCY, DETECTION, CHECKSUMS = "saliency.json", "detection.json", "checksums.json"
-DIGESTS, REGIONS = "digests.txt", "regions.json"
+DIGESTS, REGIONS, DECISIONS = "digests.txt", "regions.json", "decisions.json"
 DERIVED = (REPORT, SALIENCY, DETECTION, REGIONS)  # These are made from the rows, once a run is complete.
 
 

@@ -18,15 +18,18 @@ def headline(run: Run, summary: "Summary") -> list[str]:
     images, best = counted(summary.images, "image"), summary.best
     if summary.labelled:
         labels = run.manifest.data.labels
-        lines = [f"Clean accuracy: {_share(summary.clean_accuracy)} on {images}, with labels from {labels}."]
+        lines = [f"{clean_measure(run)}: {_share(summary.clean_accuracy)} on {images}, with labels from {labels}."]
     else:
         lines = [f"No labels: the model's own predictions for the {images} stand in for them."]
+        if left_out := best.misclassified:
+            lines[0] += f" Every figure leaves out the {counted(left_out, 'image')} with nothing to attack."
     points = best.accuracy[1:] or best.accuracy
     if len(points) > _MOST_BUDGETS and not run.settings.budgets:
         points = [point for point in points[:-1] if not str(point.budget).startswith("2")] + points[-1:]
     doubts = f", counting {counted(best.inconclusive, 'inconclusive image')} as fooled" * bool(best.inconclusive)
-    for point in points if best.measured else points[-1:]:
-        figure = _share(point) + doubts if best.measured else NOT_MEASURED
+    measured = best.measured and (summary.labelled or best.attacked > 0 or not summary.images)
+    for point in points if measured else points[-1:]:
+        figure = _share(point) + doubts if measured else NOT_MEASURED
         changed = f"with at most {counted(point.budget, best.unit)} changed{limits(run)}"
         lines.append(f"{measure(run, summary)} {changed}: {figure}.")
     caveat = "An attack gives an upper bound on robustness: a stronger one may do more."
@@ -36,13 +39,20 @@ def headline(run: Run, summary: "Summary") -> list[str]:
     return [*lines, f"Ranges are 95% intervals. {caveat}{narrow}"]
 
 
+def clean_measure(run: Run) -> str:
+    return run.goal_words.clean if run.goal_words else "Clean accuracy"
+
+
 def measure(run: Run, summary: "Summary") -> str:
     """What the share that withstood a run may be called. It is the model's own only after our best search."""
     if not summary.full_effort:
         names = [name + _steps(attack) for name, attack in run.attacks.items()]
         names = names if len(names) <= _MOST_NAMED else [f"these {len(names)} searches"]
         within = "" if run.settings.queries is None else f" within {run.settings.queries:,} queries"
-        return f"{'Not turned into the target' if run.targeted else 'Left'} by {' and '.join(names)}{within}"
+        left = "Not turned into the target" if run.targeted and not run.goal_words else "Left"
+        return f"{left} by {' and '.join(names)}{within}"
+    if words := run.goal_words:
+        return words.standing
     if run.targeted:
         return "Correct and not turned into the target" if summary.labelled else "Not turned into the target"
     return "Accuracy" if summary.labelled else "Decisions kept"

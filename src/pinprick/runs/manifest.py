@@ -20,6 +20,9 @@ class ModelRecord(Struct, kw_only=True):
     std: list[float] | None
     size: int | None
     preprocessing: str
+    # A zero-shot model is made from these two.
+    texts: list[str] | None = None
+    prompt: str | None = None
 
 
 class DataRecord(Struct, kw_only=True):
@@ -49,6 +52,16 @@ class AttackRecord(Struct, kw_only=True):
     gate: bool = False  # A gate added it to the methods that the user chose.
 
 
+class GoalRecord(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    kind: Literal["tags", "top-k", "vanish", "own"]
+    threshold: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    k: int = 0
+    name: str = ""  # That of a user's own goal.
+
+    def __str__(self) -> str:
+        return self.name or (f"top {self.k}" if self.k else f"{self.kind} at {self.threshold:g}")
+
+
 class Settings(Struct, kw_only=True):
     methods: dict[str, AttackRecord]  # By the name in the `method` column.
     max_change: float | None
@@ -63,6 +76,7 @@ class Settings(Struct, kw_only=True):
     queries: int | None = None
     guide: str | None = None
     explanation: bool = False
+    goal: GoalRecord | None = None  # None stands for the top class.
 
     @property
     def budgets(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""The rows of results.csv."""
+"""The rows of results.csv, and what decisions.json adds to them in a run with a goal."""
 
 import csv
 import io
@@ -8,6 +8,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
+from pinprick.core.decision import Decision
 from pinprick.errors import InputError
 
 SIZES = ("pixels", "elements", "windows", "clusters", "l1", "l2", "linf")
@@ -50,6 +53,10 @@ class Record:
     proved_minimal: bool
     original_sha256: str
     adversarial_sha256: str
+    # These are no columns. Only a run with a goal has them.
+    clean_decision: Decision | None = None
+    decision: Decision | None = None
+    tags: tuple[int, ...] | None = None  # Under `Tags`, those that the image is labelled with.
 
     def cells(self) -> list[str]:
         return [as_cell(getattr(self, column)) for column in COLUMNS]
@@ -59,13 +66,54 @@ class Record:
         """Whether it is a success that shows nothing about the budgets below its size."""
         return self.note.startswith(DOUBTED)
 
+    @property
+    def correct(self) -> bool:
+        """Whether the model's answer to the original is as labelled."""
+        if self.clean_decision is None:
+            return self.clean_prediction == self.label >= 0
+        return self.status != "misclassified" and self.clean_decision.margin != 0
+
+    @property
+    def truth(self) -> tuple[int, ...]:
+        """What the image is labelled with: its class, or its tags."""
+        return (self.label,) if self.tags is None else self.tags
+
     def bounded_by(self, proof: "Record", unit: str) -> "Record":
         """This row, with what an exhaustive search in that unit proved about its image."""
         minimal = unit == "element" and self.elements == proof.lower_bound != 0
         return replace(self, lower_bound=proof.lower_bound, ruled_out=proof.ruled_out, proved_minimal=minimal)
 
 
-COLUMNS = [column.name for column in fields(Record)]
+class Decided(Struct, omit_defaults=True):
+    """One entry of decisions.json."""
+
+    index: int
+    method: str
+    before: Decision
+    after: Decision
+    tags: tuple[int, ...] | None = None
+
+
+_COLUMN_FIELDS = [column for column in fields(Record) if column.default is not None]
+COLUMNS = [column.name for column in _COLUMN_FIELDS]
+
+
+def decided(records: Iterable[Record]) -> list[Decided]:
+    return [
+        Decided(row.index, row.method, row.clean_decision, row.decision, row.tags)
+        for row in records
+        if row.clean_decision and row.decision
+    ]
+
+
+def with_decisions(records: list[Record], entries: Iterable[Decided]) -> list[Record]:
+    by_row = {(entry.index, entry.method): entry for entry in entries}
+    return [
+        replace(row, clean_decision=entry.before, decision=entry.after, tags=entry.tags)
+        if (entry := by_row.get((row.index, row.method)))
+        else row
+        for row in records
+    ]
 
 
 def as_cell(value: object) -> str:
@@ -88,7 +136,7 @@ _READERS: dict[Any, Callable[[str], Any]] = {
     bool: lambda text: bool(["False", "True"].index(text)),
     int | None: lambda text: int(text) if text else None,
 }
-_COLUMN_READERS = [_READERS[column.type] for column in fields(Record)]
+_COLUMN_READERS = [_READERS[column.type] for column in _COLUMN_FIELDS]
 
 
 def from_cells(cells: list[str]) -> Record:

@@ -27,6 +27,7 @@ from pinprick.runs import checksums, migration, png
 from pinprick.runs.checksums import write_checked
 from pinprick.runs.files import (
     CHECKSUMS,
+    DECISIONS,
     DERIVED,
     DETECTION,
     DIGESTS,
@@ -41,15 +42,15 @@ from pinprick.runs.files import (
     write_atomically,
 )
 from pinprick.runs.manifest import Manifest, Skipped
-from pinprick.runs.records import Record, as_csv, from_cells, read_csv
-from pinprick.runs.stored import Run, read_manifest, read_run
+from pinprick.runs.records import Decided, Record, as_csv, decided, from_cells, with_decisions
+from pinprick.runs.stored import Run, read_manifest, read_records, read_run
 from pinprick.sources.photos import THREADS
 from pinprick.text.progress import tell
 
 PARTS, LOCKS = "parts", ".locks"
 _EARLIER = f"{PARTS}/earlier.json"  # All that the run held when the present command began.
 # This is all that a run, or a later command on it, may write.
-_WRITTEN = (RESULTS, SUMMARY, *DERIVED, MASK, DIGESTS, CHECKSUMS, PARTS, "images", "saliency", "demo.png")
+_WRITTEN = (RESULTS, SUMMARY, DECISIONS, *DERIVED, MASK, DIGESTS, CHECKSUMS, PARTS, "images", "saliency", "demo.png")
 _PUBLISHING_SHARE = 0.02  # At most this share of a run's time goes into rebuilding results.csv.
 
 
@@ -60,6 +61,10 @@ class Part(Struct):
     skipped: list[Skipped]
     diagnostics: list[str]
     search: dict[str, str]  # The device, form and loop; empty if no image needed a search.
+    decisions: list[Decided] = []
+
+    def holding(self, records: list[Record]) -> "Part":
+        return msgspec.structs.replace(self, rows=[record.cells() for record in records], decisions=decided(records))
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ class Store:
         """The run with every row that is stored, published or not. Rows are as they lie on disk."""
         with self.lock():
             if read_manifest(self.folder).complete:
-                return Run(self.folder, read_run(self.folder).manifest, read_csv(self.folder / RESULTS))
+                return Run(self.folder, read_run(self.folder).manifest, read_records(self.folder))
             return self._gathered()
 
     @contextmanager
@@ -159,7 +164,7 @@ class Store:
             elif self._parts():
                 self._write(run)
             if run.records or run.manifest.skipped:
-                earlier = Part([record.cells() for record in run.records], run.manifest.skipped, [], {})
+                earlier = Part([], run.manifest.skipped, [], {}).holding(run.records)
                 write_atomically(inside(self.folder, _EARLIER), msgspec.json.encode(earlier))
             for path in self._parts():
                 path.unlink()
@@ -236,6 +241,8 @@ class Store:
         for name, attack in run.attacks.items():
             attack.images = counts[name]
         read = Run(self.folder, run.manifest, migration.rows(run.manifest, run.records))
+        if run.settings.goal is not None:
+            write_checked(self.folder, DECISIONS, msgspec.json.encode(decided(run.records)) + b"\n")
         write_checked(self.folder, RESULTS, as_csv(run.records))
         write_checked(self.folder, SUMMARY, as_json(read.figures))
         write_checked(self.folder, MANIFEST, as_json(run.manifest))
@@ -244,8 +251,8 @@ class Store:
         manifest, earlier = read_manifest(self.folder), inside(self.folder, _EARLIER)
         # A run that was copied without its parts still has what it had published.
         published = (self.folder / RESULTS).exists() and not earlier.exists() and not self._parts()
-        sound = published and not checksums.altered(self.folder, (RESULTS,))
-        records = read_csv(self.folder / RESULTS) if sound else []
+        sound = published and not checksums.altered(self.folder, (RESULTS, DECISIONS))
+        records = read_records(self.folder) if sound else []
         skipped = list(manifest.skipped)
         for part, its_records in map(_read_part, [earlier] * earlier.exists() + self._parts()):
             records += its_records
@@ -275,7 +282,7 @@ class Store:
 def _read_part(path: Path) -> tuple[Part, list[Record]]:
     try:
         part = read_json(path, Part)
-        return part, [from_cells(cells) for cells in part.rows]
+        return part, with_decisions([from_cells(cells) for cells in part.rows], part.decisions)
     except ValueError:
         raise InputError(f"{path} is damaged: delete it, and the same command does its batch again.") from None
 

@@ -12,9 +12,10 @@ import msgspec
 from pinprick.core.codec import Pixels
 from pinprick.errors import InputError
 from pinprick.runs import checksums, migration, png
-from pinprick.runs.files import MANIFEST, RESULTS, SUMMARY, existing, read_json
+from pinprick.runs.decision_words import GoalWords, goal_words
+from pinprick.runs.files import DECISIONS, MANIFEST, RESULTS, SUMMARY, existing, read_json
 from pinprick.runs.manifest import FORMAT, AttackRecord, Manifest, Settings
-from pinprick.runs.records import COLUMNS, STATUSES, Record, read_csv
+from pinprick.runs.records import COLUMNS, STATUSES, Decided, Record, read_csv, with_decisions
 from pinprick.sources.photos import MOST_PIXELS
 from pinprick.text.words import class_name
 
@@ -75,6 +76,12 @@ class Run:
     def class_name(self, index: int) -> str:
         return class_name(index, self.manifest.classes.names)
 
+    @property
+    def goal_words(self) -> GoalWords | None:
+        """How to speak of the run's goal; None if that is about the top class."""
+        goal = self.settings.goal
+        return goal_words(goal, self.targeted, self.manifest.data.labels is not None) if goal else None
+
     def rows(self, method: str) -> list[Record]:
         return [record for record in self.records if record.method == method]
 
@@ -106,7 +113,7 @@ class Run:
             found.append(f"{RESULTS} does not have exactly one row for each image and method.")
         if (images := len(seen | {skipped.index for skipped in self.manifest.skipped})) != self.manifest.data.images:
             found.append(f"{RESULTS} accounts for {images:,} of {self.manifest.data.images:,} images.")
-        if altered := checksums.altered(self.folder, (MANIFEST, RESULTS, SUMMARY)):
+        if altered := checksums.altered(self.folder, (MANIFEST, RESULTS, SUMMARY, DECISIONS)):
             found.append(f"{' or '.join(altered)} was altered after the run ended.")
         return found
 
@@ -131,11 +138,19 @@ def read_run(folder: str | Path) -> Run:
 
 def read_unchecked(folder: Path) -> Run:
     manifest = read_manifest(folder)
-    records = read_csv(existing(folder, RESULTS)) if manifest.complete or (folder / RESULTS).exists() else []
+    records = read_records(folder) if manifest.complete or (folder / RESULTS).exists() else []
     for record in records:
         if record.method not in manifest.settings.methods or record.status not in STATUSES:
             raise InputError(f"{folder / RESULTS} is damaged: {record.method!r} with status {record.status!r}.")
     return Run(folder, manifest, migration.rows(manifest, records))
+
+
+def read_records(folder: Path) -> list[Record]:
+    """The rows as they lie on disk, with their decisions if the run has a goal."""
+    records = read_csv(existing(folder, RESULTS))
+    if not (folder / DECISIONS).exists():
+        return records
+    return with_decisions(records, read_json(existing(folder, DECISIONS), list[Decided]))
 
 
 def read_manifest(folder: Path) -> Manifest:

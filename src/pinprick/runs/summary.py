@@ -77,10 +77,10 @@ def summarise(run: Run) -> Summary:
         images=len(best),
         skipped=len(manifest.skipped),
         labelled=manifest.data.labels is not None,
-        clean_accuracy=Share(*_share(sum(record.clean_prediction == record.label >= 0 for record in best), len(best))),
+        clean_accuracy=Share(*_share(sum(record.correct for record in best), len(best))),
         full_effort=any(len(rows[name]) == len(best) for name in decisive(run)),
-        methods={name: _figures(own, own, unit_of(run, name), budgets_of(run, name)) for name, own in rows.items()},
-        best=_figures(best, run.records, unit_of(run), budgets_of(run)),
+        methods={name: _figures(run, own, own, name) for name, own in rows.items()},
+        best=_figures(run, best, run.records),
         diagnostics=manifest.diagnostics,
         warnings=_warnings(run, best),
     )
@@ -112,6 +112,13 @@ def standing(records: list[Record], unit: str, budgets: Iterable[int]) -> dict[i
     """For each budget, the images that are classified correctly and that a sound search did not fool within it."""
     sizes = sorted(needed(record, unit) for record in records)
     return {budget: len(sizes) - bisect_right(sizes, budget) for budget in budgets}
+
+
+def counting(run: Run, records: list[Record]) -> list[Record]:
+    """The rows over which an accuracy is taken. Without labels, an image with nothing to attack is not a wrong one."""
+    if run.manifest.data.labels is not None:
+        return records
+    return [record for record in records if record.status != "misclassified"]
 
 
 def needed(record: Record, unit: str) -> float:
@@ -162,7 +169,8 @@ def _share(count: int, total: int) -> tuple[float, float, float]:
     return count / max(total, 1), *interval(count, total)
 
 
-def _figures(records: list[Record], spent: list[Record], unit: str, budgets: list[int]) -> MethodFigures:
+def _figures(run: Run, records: list[Record], spent: list[Record], method: str | None = None) -> MethodFigures:
+    unit, budgets = unit_of(run, method), budgets_of(run, method)
     counts = {status: sum(record.status == status for record in records) for status in STATUSES}
     won, attacked = [record for record in records if record.status == "success"], len(records) - counts["misclassified"]
     largest = max((size_of(record, unit) for record in won), default=0)
@@ -175,7 +183,7 @@ def _figures(records: list[Record], spent: list[Record], unit: str, budgets: lis
         success_rate=len(won) / attacked if attacked else None,
         mean={size: fmean(getattr(record, size) for record in won) if won else None for size in SIZES},
         median={size: median(getattr(record, size) for record in won) if won else None for size in SIZES},
-        accuracy=[ShareAtBudget(*_share(count, len(records)), budget=k) for k, count in robust.items()],
+        accuracy=[ShareAtBudget(*_share(count, len(counting(run, records))), budget=k) for k, count in robust.items()],
         proved_minimal=sum(record.proved_minimal for record in records),
         forwards=sum(record.forwards for record in spent),
         backwards=sum(record.backwards for record in spent),

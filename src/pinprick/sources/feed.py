@@ -79,7 +79,7 @@ class Feed:
     abbreviations: dict[str, str]  # See `paths.abbreviations`.
     space: str = "input"
     most_pixels: int = 0  # In the space "file", those of the largest photo.
-    own_goal: Goal | None = None  # What the model's kind of output implies, unless that is the top class.
+    goal: Goal | None = None  # The one that was given, or that the model's output implies. None is the top class.
 
     def __len__(self) -> int:
         return len(self.digests) // _DIGEST_BYTES
@@ -148,7 +148,7 @@ class Feed:
         """(N,) classes or, for tags, (N, tags) booleans."""
         if self.labels is None:
             return None
-        if not isinstance(self.own_goal, Tags):
+        if not isinstance(self.goal, Tags):
             return torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
         rows = torch.zeros(len(indices), self.classes.count, dtype=torch.bool)
         for row, at in zip(rows, indices, strict=True):
@@ -180,7 +180,8 @@ def open_feed(
     limit, asked = as_count(limit, "--limit", 1), space
     space = _space(asked, sources, model, wanted.pipeline is not None)
     shape, judge = _first_look(_stream(sources, limit), model, space == "file")
-    count, tags, detector = judge.classes, isinstance(judge.own_goal, Tags), isinstance(judge.own_goal, Vanish)
+    goal = judge.goal(model.goal)
+    count, tags, detector = judge.classes, isinstance(goal, Tags), isinstance(goal, Vanish)
     if (tags or detector) and not any_goal:
         raise InputError(
             f"{model.name} gives {'independent tags' if tags else 'detections'}, and this needs a choice among "
@@ -225,7 +226,7 @@ def open_feed(
         short,
         space,
         max(map(_pixels_in, _stream(sources, limit))) if space == "file" else 0,
-        judge.own_goal,
+        goal,
     )
 
 

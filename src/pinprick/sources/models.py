@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pinprick.core.classifier import Model, home_of
+from pinprick.core.goal import Goal
 from pinprick.core.model_state import module_of
 from pinprick.core.outputs import Reading
 from pinprick.core.probed_model import ProbedModel
@@ -63,13 +64,15 @@ class LoadedModel:
     batch_size: int | None = None
     classes: int | None = None  # How many there are, if the model returns only indices or lists of detections.
     texts: Texts | None = None  # What a zero-shot model chooses among.
-    reading: Reading = Reading()
+    goal: Goal | None = None  # It says how the output is read. Without it, the output itself does.
+    threshold: float | None = None  # For whichever of tags and detections the model gives, where there is no goal.
 
     @cached_property
     def probed(self) -> ProbedModel:
         """Everything that asks the model goes through this, so that it is probed once."""
         classes = self.classes or len(self.class_names or ())
-        return ProbedModel(self.network, self.batch_size, self.guide, classes, self.reading)
+        reading = self.goal.reading if self.goal else Reading(self.threshold)
+        return ProbedModel(self.network, self.batch_size, self.guide, classes, reading)
 
     def pipeline(self, space: str) -> Callable[[Image.Image], Tensor]:
         """From an image that a run in this space saves to the model's input."""

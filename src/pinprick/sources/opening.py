@@ -7,7 +7,6 @@ from typing import TypedDict
 
 from pinprick.core.classifier import Model
 from pinprick.core.inputs import Classes
-from pinprick.core.outputs import Reading
 from pinprick.errors import InputError
 from pinprick.sources.code_files import transform_from
 from pinprick.sources.feed import Feed, open_feed
@@ -50,7 +49,6 @@ def open_model(
     options: SourceOptions,
     batch_size: int | None = None,
     guide: Model | str | Path | None = None,
-    reading: Reading = Reading(),
 ) -> LoadedModel:
     names = options.get("classes")
     names = read_class_names(names) if isinstance(names, str | Path) else names
@@ -66,7 +64,7 @@ def open_model(
     if texts.prompt is not None and loaded.texts is None:
         raise InputError(f"--prompt is for a zero-shot model, such as CLIP or SigLIP, and {loaded.name} is none.")
     count = loaded.classes or len(names if names is not None else ())
-    loaded = replace(loaded, batch_size=batch_size, classes=count, reading=reading)
+    loaded = replace(loaded, batch_size=batch_size, classes=count)
     if guide is None:
         return loaded
     stand_in = opened(guide, str(loaded.device) if isinstance(guide, str | Path) else None)
