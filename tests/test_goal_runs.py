@@ -76,7 +76,7 @@ def test_a_run_says_which_tag_flipped():
     said = attack("tags", "--classes", ",".join(NAMES), "--target", "<b>sea").out
     page = Path("run/report.html").read_text()
     assert "was made to gain or lose the target tag on 6 of the 6 images" in said
-    assert "Target tag right: 100.0%" in said
+    assert "Target tag as labelled: 100.0%" in said
     for row, image in zip(read_rows(Path("run")), IMAGES, strict=True):
         before, after = (tagger(each[None])[0, 3].item() for each in (image, read_png(Path("run", row["adversarial"]))))
         assert before < 0.5 < after
@@ -85,12 +85,21 @@ def test_a_run_says_which_tag_flipped():
     assert "<b>sea" not in page
 
 
+def test_a_bare_label_says_nothing_of_the_other_tags():
+    assert (TAGS[:, 0].all(), TAGS[:, 1].any(), TAGS[:, 2].all()) == (True, False, True)
+    np.savez("images.npz", images=as_bytes(IMAGES[:3]), labels=[0, 1, 2])
+    assert "the tag class 1 (<1%) is missed already" in attack("tags").out
+    assert [row["status"] for row in read_rows(Path("run"))] == ["success", "misclassified", "success"]
+    assert attack("logits", "--threshold", 0.5, out="other").status == pinprick_command("verify", "run").status == 0
+    assert pinprick_command("compare", "run", "other").status == 0
+
+
 def test_the_gate_judges_tags():
     np.savez("images.npz", images=as_bytes(IMAGES[1:3]))
     assert fewest_for_each_tag(LINEAR, IMAGES[1:3]).amin(1).tolist() == [2, 3]
     gates = [attack("tags", "--budget", budget, "--fail-under", 0.5, out=budget, steps=()) for budget in (0, 3)]
     assert [gate.status for gate in gates] == [0, 1]
-    assert "All tags kept with at most 3 pixels changed: 0.0%" in gates[1].out
+    assert "Tags kept with at most 3 pixels changed: 0.0%" in gates[1].out
 
 
 def test_an_image_with_nothing_to_attack_is_in_no_figure():

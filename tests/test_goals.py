@@ -2,6 +2,7 @@
 
 import itertools
 
+import gpu_stand_in
 import pytest
 import torch
 from deciders import (
@@ -207,6 +208,19 @@ def test_a_method_takes_an_implied_goal_or_refuses_it_by_name(method):
         assert changed == result.success.tolist()
 
 
+@pytest.mark.parametrize(("model", "goal"), [(tagger, Tags()), (LINEAR, TopK(2)), (QueryDetector(), Vanish(0.3))])
+def test_a_step_can_be_captured_as_a_graph(model, goal, monkeypatch):
+    gpu_stand_in.install(monkeypatch)()
+    result = attack(model, IMAGES[:2], goal=goal, form="plain", steps=30)
+    assert (result.loop, result.success.tolist()) == ("cuda graph", [True, True])
+
+
+def test_saturated_sigmoids_in_half_precision_still_guide():
+    result = attack(lambda x: tagger(x).half(), target="worst")
+    assert result.notes == [""] * 6
+    assert torch.equal(result.pixels, fewest_for_each_tag(LINEAR, IMAGES).gather(1, result.targets[:, None])[:, 0])
+
+
 def test_a_cap_on_queries_covers_the_boxes():
     shown = []
     result = attack(lambda x: shown.append(len(x)) or DETECTOR(x.detach()), IMAGES[:1], steps=None, queries=80)
@@ -226,6 +240,7 @@ def test_a_cap_on_queries_covers_the_boxes():
         (lambda: attack(lambda x: LINEAR(x).argmax(1), goal=TopK(2)), "only its class"),
         (lambda: attack(lambda x: LINEAR(x).argmax(1) + 2, goal=Tags()), "only its class"),
         (lambda: attack(LINEAR, goal=Vanish()), "needs a detector"),
+        (lambda: pinprick.explain(tagger, IMAGES, 1), "choice among classes"),
         (lambda: attack(DETECTOR, goal=Tags()), "is a detector"),
         (lambda: attack(DETECTOR, target=1), "Vanish takes no target"),
         (lambda: attack(DETECTOR, labels=[4] * 6), "class 4"),

@@ -39,8 +39,8 @@ def save(*parts):
 def save_zero_shot(family):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-    words = ["?", "pad", "end", "This", "is", "a", "photo", "of", ".", "the", "cat", "hot", "dog", "sky"]
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
+    words = ["<unk>", "pad", "end", "This", "is", "a", "photo", "of", ".", "the", "cat", "hot", "dog", "sky"]
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.TemplateProcessing("$A end", special_tokens=[("end", 2)])
     text = TOWER | {"vocab_size": len(words), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -92,6 +92,13 @@ def test_a_multi_label_model_changes_the_pipelines_tags():
     pipeline, (record, saved) = transformers.pipeline("image-classification", "model"), attacked()
     before, after = ({each["label"] for each in pipeline(path) if each["score"] > 0.5} for path in ("photo.png", saved))
     assert f"LABEL_{record.prediction}" in before ^ after
+
+
+def test_small_logits_of_tags_are_not_taken_for_probabilities():
+    config = transformers.ViTConfig(**TOWER, image_size=16, patch_size=4, problem_type="multi_label_classification")
+    network, images = transformers.ViTForImageClassification(config).eval(), torch.rand(1, 3, 16, 16)
+    network.classifier.bias.data.fill_(0.4)
+    assert torch.allclose(pinprick.attack(network, images, budget=0).confidences, network(images).logits.sigmoid())
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,9 @@ def _paired(before: Run, after: Run) -> list[tuple[Record, Record]]:
         )
     pairs = list(zip(old, new, strict=True))
     labelled = [run.manifest.data.labels is not None for run in (before, after)]
-    if any(labelled) and not (all(labelled) and all(one.truth == other.truth for one, other in pairs)):
+    # Where a label names one tag, each model's own other tags stand beside it in the rows.
+    same_labels = same_files and before.manifest.data.labels_sha256 == after.manifest.data.labels_sha256 is not None
+    if any(labelled) and not (all(labelled) and (same_labels or all(one.truth == other.truth for one, other in pairs))):
         raise InputError(f"{before.folder} and {after.folder} give their images different labels: use the same ones.")
     # The best and the worst target are each model's own.
     drawn = threat_of(before).get("target") not in ("best", "worst")

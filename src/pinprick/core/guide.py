@@ -77,7 +77,7 @@ class Guide:
             return returned
         if self.classifier.output.is_tags:
             name, before, after = calls[-1]
-            is_last = (after[-1] == scores).all(1, keepdim=True) & (name in SIGMOIDS)
+            is_last = (after[-1].to(scores) == scores).all(1, keepdim=True) & (name in SIGMOIDS)
             return torch.where(is_last, as_logits(before[-1], Output.TAG_LOGITS), returned)
         members = torch.stack([as_logits(member) for _, before, _ in calls for member in before])
         resemblance = torch.cosine_similarity(_centred(members.detach()), _centred(returned.detach()), 2)[..., None]

@@ -56,9 +56,9 @@ def as_classes(classes: Classes, what: str, count: int) -> Tensor:
     return indices.long().expand(count).clone()
 
 
-def as_tags(labels: Classes, count: int, tags: int) -> Tensor:
-    """(N, tags) booleans, from multi-hot rows or from one tag's index for each image."""
-    given = _tensor(labels, "labels")
+def as_tags(labels: Classes, own: Tensor) -> Tensor:
+    """(N, tags) booleans, from multi-hot rows. One index says nothing of the other tags, for which `own` stands in."""
+    given, (count, tags) = _tensor(labels, "labels").to(own.device), own.shape
     rows = given[:, None] if tags == 1 and given.ndim == 1 else given[None] if count == 1 and given.ndim == 1 else given
     if rows.shape == (count, tags):
         if ((rows != 0) & (rows != 1)).any():
@@ -69,7 +69,7 @@ def as_tags(labels: Classes, count: int, tags: int) -> Tensor:
             f"labels has shape {tuple(given.shape)} for {count} images of {tags} tags: give a row of 0 and 1 for each."
         )
     indices = check_known(as_classes(given, "labels", count), "labels", tags)
-    return indices[:, None] == torch.arange(tags, device=indices.device)
+    return own.scatter(1, indices[:, None], True)
 
 
 def as_rows(labels: Classes, count: int) -> Tensor:

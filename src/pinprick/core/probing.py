@@ -133,6 +133,8 @@ def _as_read(
     if (output := kind()) is Output.LABELS:
         most = named or _MOST_CLASSES[bool(scores.max() >= _MOST_CLASSES[0] / 8)]
         return replace(classifier, output=output, classes=most, shape=(most,)), bool(named)
+    if output is Output.TAG_PROBABILITIES and _is_from_transformers(answer):
+        output = Output.TAG_LOGITS  # A normalisation layer may keep a few logits within [0, 1] on every input.
     if not raw:
         return replace(classifier, output=output, classes=width if output.is_tags else max(width, 2)), True
     if width > _MOST_RAW_VALUES:
@@ -142,6 +144,11 @@ def _as_read(
         )
     shape = tuple(tensor_in(answer, classifier.least_batch, raw).shape[1:])
     return replace(classifier, output=output, classes=named or max((*shape[:1], 2)), shape=shape), True
+
+
+def _is_from_transformers(answer: object) -> bool:
+    """Only there does the name `logits` rule probabilities out."""
+    return hasattr(answer, "logits") and type(answer).__module__.startswith("transformers.")
 
 
 def _differ(logits: Tensor, others: Tensor, resolution: float, drift: float = 0.0) -> bool:

@@ -59,6 +59,8 @@ class Options:
 
     def _check_goal(self, goal: Goal) -> None:
         name = type(check_goal(goal)).__name__
+        if self.local:
+            raise InputError(f"An explanation needs a choice among classes, and not {name}: give a classifier.")
         if self.target is not None and not takes_target(goal):
             raise InputError(
                 f"The goal {name} takes no target: leave it out, and give the class to attack as the label."

@@ -68,7 +68,7 @@ def _read(labels: Classes, goal: Goal, judge: Judge, logits: Tensor) -> Tensor:
     if isinstance(goal, Flattened):
         return as_rows(labels, len(logits)).to(logits.device)
     if isinstance(goal, Tags):
-        return as_tags(labels, len(logits), judge.classes).to(logits.device)
+        return as_tags(labels, goal.own_labels(logits, judge.classes))
     return check_known(as_classes(labels, "labels", len(logits)), "labels", judge.classes).to(logits.device)
 
 

@@ -23,12 +23,12 @@ class GoalWords:
 def goal_words(goal: GoalRecord, targeted: bool, labelled: bool) -> GoalWords:
     level = f"{100 * goal.threshold:g}%"
     if goal.kind == "tags":
-        tags = "Target tag" if targeted else "All tags"
+        tags = "Target tag" if targeted else "Tags"
         return GoalWords(
             f"gain or lose {'the target' if targeted else 'a'} tag",
             f"whose {'target tag' if targeted else 'tags'} it got right",
             f"got {'the target' if targeted else 'a'} tag of every image wrong",
-            f"{tags} right", f"{tags} {'right' if labelled else 'kept'}", f"tags over {level}",
+            f"{tags} as labelled", f"{tags} {'as labelled and ' * labelled}kept", f"tags over {level}",
         )  # fmt: skip
     if goal.kind == "top-k":
         top = f"top {goal.k}"

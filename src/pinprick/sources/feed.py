@@ -148,7 +148,7 @@ class Feed:
         """(N,) classes or, for tags, (N, tags) booleans."""
         if self.labels is None:
             return None
-        if not isinstance(self.goal, Tags):
+        if not isinstance(self.labels[0], tuple):
             return torch.tensor([self.labels[at] for at in indices], dtype=torch.int64)
         rows = torch.zeros(len(indices), self.classes.count, dtype=torch.bool)
         for row, at in zip(rows, indices, strict=True):

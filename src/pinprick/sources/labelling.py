@@ -37,7 +37,8 @@ def given_labels(labels: Any, images: list[str], whole: bool, classes: ClassName
             for entry in reversed(entries)
         }
         each = [legends[entry.label] for entry in entries]
-        return [Label(0, legend, tuple(range(len(legend.names))) if tags else None) for legend in each]
+        several = any(len(legend.names) != 1 for legend in each)
+        return [Label(0, legend, tuple(range(len(legend.names))) if several else None) for legend in each]
     given = as_labels(labels if path is None else read_array(path), str(path or "labels"))
     if len(given) < len(images) or (whole and len(given) > len(images)):
         raise InputError(f"There are {len(given)} labels for {len(images)} images: give one label each.")
@@ -55,14 +56,15 @@ def model_labels(labels: Sequence[Label], classes: ClassNames, tags: bool, sourc
     classes = named_after(classes, used)
     tables = {legend: _translation(legend, indices - {UNLABELLED}, classes) for legend, indices in used.items()}
     found: Labels = []
+    several = tags and (classes.count == 1 or any(label.tags is not None for label in labels))
     for label, indices in zip(labels, each, strict=True):
         known = [tables[label.legend][index] for index in indices if index in tables[label.legend]]
-        found.append(None if len(known) < len(indices) else tuple(sorted(set(known))) if tags else known[0])
+        found.append(None if len(known) < len(indices) else tuple(sorted(set(known))) if several else known[0])
     return found, classes
 
 
 def _tags(label: Label, count: int, source: str) -> tuple[int, ...]:
-    """One index stands for that tag alone, but for a model with one tag it says whether the image has it."""
+    """For a model with one tag, a bare 0 or 1 says whether the image has it."""
     if label.tags is None:
         return (label.index,) if count > 1 or label.legend or label.index not in (0, 1) else (0,) * label.index
     if label.width in (0, len(label.legend.names) if label.legend else count):

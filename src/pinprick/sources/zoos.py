@@ -87,9 +87,23 @@ def from_timm(name: str) -> Parts:
     return Parts(network, preprocessing, names, list(config["mean"]), list(config["std"]))
 
 
+@contextmanager
+def _only_errors_of_transformers() -> Iterator[None]:
+    """It warns of unused weights and odd token ids in sound models. Missing weights are refused here anyway."""
+    require("transformers", "hf")
+    from transformers.utils import logging
+
+    earlier = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(earlier)
+
+
+@_only_errors_of_transformers()
 def from_hugging_face(name: str, texts: Texts = Texts(), device: torch.device | str = "cpu") -> Parts:
     """A classifier, a detector, or a zero-shot model that chooses among `texts`."""
-    require("transformers", "hf")
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
