@@ -161,3 +161,13 @@ def test_a_faulty_attack_gets_one_line_and_leaves_the_run_as_it_was(tmp_path, at
         assert (outcome.status, message in outcome.err.splitlines()[-1]) == (2, True), outcome.err
     assert (tmp_path / "run/run.json").read_bytes() == before
     assert pinprick_command("verify", tmp_path / "run").status == 0
+
+
+def test_the_same_source_around_other_values_is_another_attack(tmp_path):
+    def rolling(shift):
+        return lambda model, inputs, labels, norm=None: inputs.roll(shift, 0) + 0 * model(inputs).sum()
+
+    model, images, labels = linear_case(3)
+    for function in (rolling(1), rolling(2), rolling(1), partial(rolling(1), norm=float("inf"))):
+        run = pinprick.evaluate(model, (images, labels), tmp_path, function)
+    assert list(run.attacks) == ["lambda", "lambda-2", "lambda-3"]

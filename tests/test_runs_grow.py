@@ -97,6 +97,18 @@ def test_photos_that_join_a_folder_anywhere_are_added(tmp_path, grow, searched):
         grow(tmp_path / "photos")
 
 
+def test_a_photo_is_recognised_when_other_folders_join_its_own(tmp_path, grow, searched):
+    photos = write_folders(tmp_path / "photos", *DATA)
+    labels = {f"{at}.png": int(label) for at, label in enumerate(DATA[1])}
+    (tmp_path / "labels.csv").write_text(
+        "image,label\n" + "".join(f"{name},{label}\n" for name, label in labels.items())
+    )
+    for data in (photos / "2/6.png", photos / "2", photos, photos):
+        run = grow(data, labels=tmp_path / "labels.csv")
+    assert [positions for *_, positions in searched] == [[0], [1], [2, 3, 4, 5, 6, 7]]
+    assert [record.label for record in run.records] == [labels[Path(record.image).name] for record in run.records]
+
+
 def test_another_seed_keeps_the_random_targets_and_own_targets_grow_with_the_data(tmp_path, grow):
     grow(target="random")
     run = grow(target="random", seed=5)

@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from commands import pinprick_command, read_png, write_folders, write_model
 from helpers import linear_case
 from hypothesis import given
@@ -218,3 +219,17 @@ def test_the_command_takes_photos_through_the_other_models_pipeline_and_loads_no
     assert pinprick_command(*words).out.startswith("2 of 2 saved attacks fool other.py:load too: 100%")
     Image.new("RGB", (24, 24)).save(tmp_path / "run/images/auto/000001.png")
     assert "000001.png was altered" in pinprick_command(*words).err
+
+
+def test_another_goal_is_another_threat(tmp_path):
+    model, images, labels = linear_case(6, classes=5)
+    goals = {"plain": None, "two": pinprick.TopK(2), "three": pinprick.TopK(3)}
+    runs = [
+        pinprick.evaluate(model, (images, labels), tmp_path / name, steps=20, goal=goal) for name, goal in goals.items()
+    ]
+    assert [row["threat"] for row in rows_of(*runs)] == ["–", "goal top 2", "goal top 3"]
+    for before, message in zip(runs, ("none before, top 3 after", "top 2 before, top 3 after"), strict=False):
+        with pytest.raises(pinprick.InputError, match=message):
+            pinprick.compare(before, runs[2])
+    assert pinprick.transfer(runs[1], model).share == 1
+    assert pinprick.transfer(runs[1], lambda x: model(x) + 3 * torch.eye(5)[labels[0]]).share < 1

@@ -15,7 +15,7 @@ from pinprick.errors import InputError
 from pinprick.runs.files import MANIFEST
 from pinprick.runs.manifest import DataRecord
 from pinprick.runs.stored import Run, read_manifest
-from pinprick.sources.feed import Feed
+from pinprick.sources.feed import Feed, digest_of
 from pinprick.sources.opening import SourceOptions
 from pinprick.sources.samples import Sample, Source
 from pinprick.text.words import counted
@@ -60,6 +60,11 @@ def aligned(run: Run, listed: bytes, plan: Plan, feed: Feed) -> tuple[Plan, Feed
     for position, digest in reversed(list(enumerate(_split(feed.digests)))):
         places[digest].append(position)
     known = _split(_known_digests(stored, listed, feed))
+    renamed = _renamed(feed, set(known)) if known and not places.keys() >= set(known) else {}
+    digests = _split(feed.digests)
+    for position, (_, digest) in renamed.items():
+        places[digests[position]].remove(position)
+        places[digest].insert(0, position)
     order = [places[digest].pop() for digest in known if places[digest]]
     if len(order) < stored.images:
         lacking = stored.images - len(order)
@@ -78,7 +83,7 @@ def aligned(run: Run, listed: bytes, plan: Plan, feed: Feed) -> tuple[Plan, Feed
         name: replace(attack, target=[attack.target[at] for at in order]) if isinstance(attack.target, list) else attack
         for name, attack in plan.attacks.items()
     }
-    return replace(plan, attacks=attacks), _reordered(feed, order)
+    return replace(plan, attacks=attacks), _reordered(feed, order, renamed)
 
 
 def _known_digests(stored: DataRecord, listed: bytes, feed: Feed) -> bytes:
@@ -91,21 +96,43 @@ def _known_digests(stored: DataRecord, listed: bytes, feed: Feed) -> bytes:
     return next((digests for digests in firsts if hashlib.sha256(digests).hexdigest() == stored.sha256), b"")
 
 
-def _reordered(feed: Feed, order: list[int]) -> Feed:
+def _renamed(feed: Feed, known: set[bytes]) -> dict[int, tuple[str, bytes]]:
+    """By position, the name and the digest that an image has in the run, where the data now gives it others.
+
+    Names begin at the folder that all the data shares, so they grow longer when images from elsewhere join.
+    """
+    lacking, found = known.difference(digests := _split(feed.digests)), {}
+    for position, sample in enumerate(islice(_samples(feed), len(feed))):
+        parts = sample.name.split("/") if digests[position] not in known else []
+        for name in ("/".join(parts[depth:]) for depth in range(1, len(parts))):
+            if (digest := digest_of(replace(sample, name=name))) in lacking:
+                found[position] = name, digest
+                lacking.remove(digest)
+                break
+    return found
+
+
+def _samples(feed: Feed) -> Iterator[Sample]:
+    return chain.from_iterable(source.samples() for source in feed.sources)
+
+
+def _reordered(feed: Feed, order: list[int], renamed: dict[int, tuple[str, bytes]]) -> Feed:
     # Data can only be read from its start, so each stretch of rising positions takes a pass of its own.
     turns = [0, *(at + 1 for at, (one, following) in enumerate(pairwise(order)) if following < one), len(order)]
 
     def samples() -> Iterator[Sample]:
         for start, end in pairwise(turns):
-            wanted, everything = set(order[start:end]), chain.from_iterable(each.samples() for each in feed.sources)
-            yield from (sample for at, sample in enumerate(islice(everything, order[end - 1] + 1)) if at in wanted)
+            wanted = set(order[start:end])
+            for at, sample in enumerate(islice(_samples(feed), order[end - 1] + 1)):
+                if at in wanted:
+                    yield replace(sample, name=renamed[at][0]) if at in renamed else sample
 
     digests = _split(feed.digests)
     return replace(
         feed,
         sources=[Source(feed.name, samples, feed.labels_from or "")],
         labels=feed.labels and [feed.labels[at] for at in order],
-        digests=b"".join(digests[at] for at in order),
+        digests=b"".join(renamed[at][1] if at in renamed else digests[at] for at in order),
     )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -55,7 +56,16 @@ def code_digest(method: Method) -> str | None:
         compiled = getattr(kind.run if code is kind else code, "__code__", None)
         constants = compiled and [each for each in compiled.co_consts if not inspect.iscode(each)]
         text = repr(compiled and (compiled.co_code, compiled.co_names, constants))
-    return hashlib.sha256(text.encode()).hexdigest()
+    captured = _captured(kind.function) if issubclass(kind, FunctionAttack) else ""
+    return hashlib.sha256((text + captured).encode()).hexdigest()
+
+
+def _captured(function: object) -> str:
+    """The plain values that a partial or a closure holds, which make another attack of the same source."""
+    values = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
+    code = function.func if isinstance(function, partial) else function
+    values += inspect.getclosurevars(code).nonlocals.values() if inspect.isfunction(code) else ()
+    return repr([value for value in values if isinstance(value, int | float | str | Method | None)])
 
 
 def _as_method(found: object, name: str | None = None) -> Method:

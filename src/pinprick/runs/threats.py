@@ -51,19 +51,16 @@ def in_words(run: Run, name: str) -> str:
         return "input" if name == "space" else "none"
     if name == "target" and not isinstance(value, str):
         return run.class_name(value) if isinstance(value, int) else "for each image"
-    if isinstance(value, dict):
-        return " ".join(in_brief for key, part in value.items() if (in_brief := _brief(key, part)))
-    return f"{255 * value:.3g}/255" if name == "max_change" else _brief(name, value)
+    if name == "max_change":
+        return f"{255 * value:.3g}/255"
+    # A mask is known by its hash, of which the beginning is enough.
+    return str(getattr(run.settings, name, value))[: 8 if name == "mask" else None]
 
 
 def search_of(attack: AttackRecord) -> str:
     """It is equal for two attacks that differ in their seeds at most."""
     settings = {key: value for key, value in attack.settings.items() if value is not None}
     return json.dumps([attack.method, attack.structure, settings, attack.code_sha256], sort_keys=True)
-
-
-def _brief(name: str, value: object) -> str:
-    return "" if value in (None, {}, []) else str(value)[: 8 if name == "mask" or "sha256" in name else 60]
 
 
 def only(run: Run, names: list[str]) -> Run:

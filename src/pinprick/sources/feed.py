@@ -119,7 +119,7 @@ class Feed:
 
     def _pixels(self, index: int, sample: Sample, whole: bool) -> Pixels:
         # Labels go by position, so data that shuffles or changes would be attacked under the wrong ones.
-        if not self.digests.startswith(_digest(sample), index * _DIGEST_BYTES):
+        if not self.digests.startswith(digest_of(sample), index * _DIGEST_BYTES):
             raise InputError(
                 f"{sample.name} changed since it was first read: give data that stays the same on every pass, "
                 "with no shuffling or random transform."
@@ -262,14 +262,14 @@ def _survey(sources: list[Source], limit: int | None) -> tuple[list[Source], lis
     names, digests, labels, containers = [], bytearray(), [], set()
     for sample in _stream(sources, limit):
         names.append(sample.name)
-        digests += _digest(sample)
+        digests += digest_of(sample)
         labels.append(sample.label)
         containers.add(depth.container_of(sample))
     # Depth is judged beyond the limit too, since the first images may be dark ones.
     verdicts = [depth.holds_grey_levels(_stream(sources, None), each) for each in containers if each is not None]
     if any(verdicts):
         sources = [depth.as_grey_levels(source) for source in sources]
-        digests = bytearray(b"".join(map(_digest, _stream(sources, limit))))
+        digests = bytearray(b"".join(map(digest_of, _stream(sources, limit))))
     return sources, names, bytes(digests), labels
 
 
@@ -306,7 +306,7 @@ def _first_look(samples: Iterator[Sample], model: LoadedModel, always: bool) -> 
     raise InputError(f"{refusals[0]}{' Give --size N to resize them.' if resizable else ''}")
 
 
-def _digest(sample: Sample) -> bytes:
+def digest_of(sample: Sample) -> bytes:
     content, digest = sample.content, hashlib.sha256(sample.name.encode() + b"\0")
     if isinstance(content, Path):
         with suppress(OSError), content.open("rb") as file:  # It will be named as unreadable when it is decoded.
