@@ -101,8 +101,9 @@ def figures_of(run: Run, budget: int, answers: Tensor, labels: Tensor) -> Figure
     attacked = [record for record in best if record.status != "misclassified"]
     sizes = [math.inf if record.status == "failure" else size_of(record, unit) for record in attacked]
     robust = standing(best, unit, [budget])[budget]
-    latest = {attack.method: name for name, attack in run.attacks.items()}  # A longer audit joins the earlier one.
-    pairs = zip(run.rows(latest[Auto.name]), run.rows(latest[SparseRs.name]), strict=False)
+    # An audit with other steps joins the earlier one, under names such as auto-steps600.
+    latest = ([name for name in run.attacks if name.startswith(kind.name)][-1] for kind in (Auto, SparseRs))
+    pairs = zip(*map(run.rows, latest), strict=False)
     masked = sum(
         random.status == "success" and (own.status != "success" or 3 * size_of(random, unit) < 2 * size_of(own, unit))
         for own, random in pairs
