@@ -4,9 +4,9 @@
     python benchmarks/goals.py hf:google/siglip-base-patch16-224 PHOTOS --count 32
     python benchmarks/goals.py hf:facebook/detr-resnet-50 PHOTOS --count 1 --cost --steps 20
 
-The model's own answers stand in for labels, and a zero-shot model chooses among ImageNet's 1,000 classes. Only photos
-of the commonest size are taken, so that a detector can take them in one batch. The rivals get as many steps as `auto`
-may take, or as it took if that is more.
+The model's own answers stand in for labels, and a zero-shot model chooses among the photos' folders, which are
+WordNet ids. A detector gets only photos of the commonest size, which can share a batch. The rivals get as many steps as
+`auto` may take, or as it took if that is more.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from pinprick import Attacker, Auto
 from pinprick.core.codec import as_photo
 from pinprick.driver.options import Options, method_with
 from pinprick.driver.photos import PhotoAttacker
-from pinprick.sources.classes import imagenet
 from pinprick.sources.hub_models import Texts
 from pinprick.sources.models import load_model
 
@@ -98,7 +97,8 @@ def main():
     parser.add_argument("--steps", type=int)
     parser.add_argument("--cost", action="store_true", help="measure the cost of a step on the CPU")
     arguments = parser.parse_args()
-    model = load_model(arguments.model, "cpu" if arguments.cost else None, texts=Texts(list(imagenet())))
+    classes = sorted(folder.name for folder in Path(arguments.photos).iterdir() if folder.is_dir())
+    model = load_model(arguments.model, "cpu" if arguments.cost else None, texts=Texts(classes))
     (cost if arguments.cost else compare)(model, photos_for(model, arguments.photos, arguments.count), arguments.steps)
 
 
