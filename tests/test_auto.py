@@ -150,18 +150,23 @@ def test_probes_find_the_gains_that_lie_between_the_ends_of_a_change():
     assert (without_probes.elements > 5).all()
 
 
-def test_a_probe_that_fools_the_model_beyond_the_budget_does_not_shrink_later_candidates():
-    sizes = []
-
+def test_a_success_beyond_the_budget_is_never_reported():
     def concave(images):  # Many partial changes fool it, and six whole ones do not.
-        if images.requires_grad:
-            sizes.append(int(images.count_nonzero()))
         rival = (8 * images).tanh().sum((1, 2, 3))
         return torch.stack([torch.full_like(rival, 6.5), rival], 1)
 
-    result = pinprick.attack(concave, torch.zeros(1, 1, 8, 8), budget=6, steps=24, form="plain")
-    assert result.status == ["failure"]
-    assert min(sizes[-4:]) == 6 < max(sizes)
+    images = torch.zeros(1, 1, 8, 8)
+    assert pinprick.attack(concave, images, budget=6, steps=24).status == ["failure"]
+    assert pinprick.attack(concave, images, budget=7, steps=24).pixels.tolist() == [7]
+
+
+def test_a_short_search_for_a_crowd_of_units_does_not_drown_the_image():
+    def swamped(images):  # Only faint changes add up: beyond a total energy, the model sees nothing but noise.
+        change = images - 128 / 255
+        rival = (40 * change).tanh().sum((1, 2, 3)) * (-change.square().sum((1, 2, 3)).detach() / 400).exp()
+        return torch.stack([torch.full_like(rival, 650), rival], 1)
+
+    assert pinprick.attack(swamped, torch.full((1, 1, 128, 128), 128, dtype=torch.uint8), steps=30).success.all()
 
 
 def test_an_image_whose_k_outgrows_the_others_stays_in_their_batch():

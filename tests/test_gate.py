@@ -15,7 +15,8 @@ WITHOUT_GRADIENTS = "return lambda x: net(x).detach()"
 
 @pytest.fixture(autouse=True)
 def _short_search_on_scores(monkeypatch):
-    monkeypatch.setattr(auto, "_SCORE_STEPS", 400)
+    monkeypatch.setattr(auto, "_STEPS_WITH_BUDGET", 400)
+    monkeypatch.setattr(auto, "_STEPS_WITHOUT", 400)
 
 
 @pytest.fixture
@@ -138,10 +139,10 @@ def test_a_search_for_elements_does_not_vouch_for_pixels(tmp_path, command):
 
 
 def test_steps_that_cut_the_search_on_scores_short_are_not_full_effort(tmp_path, net, batch, monkeypatch):
-    monkeypatch.setattr(auto, "_SCORE_STEPS", 2000)
+    monkeypatch.setattr(auto, "_STEPS_WITH_BUDGET", 4000)
     run = pinprick.evaluate(net, batch, tmp_path / "run", budget=30, steps=400)
     assert "Left by auto in 400 steps" in repr(run)
 
 
 def test_a_search_on_scores_that_compared_nothing_is_no_failure(net, batch):
-    assert set(pinprick.attack(net, batch[0][:2], budget=1, max_change=0.01, steps=5).status) == {"inconclusive"}
+    assert set(pinprick.attack(net, batch[0][:2], budget=1, max_change=0.01, steps=4).status) == {"inconclusive"}

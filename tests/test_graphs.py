@@ -26,6 +26,17 @@ def test_every_method_can_be_captured(net, batch, as_on_a_gpu, method):
     assert_true_result(net, images, labels, result)
 
 
+@pytest.mark.parametrize(
+    "answer", [torch.Tensor.detach, lambda z: (z == z.amax(1, True)).float()], ids=["scores", "labels"]
+)
+def test_the_searches_without_gradients_can_be_captured(net, batch, as_on_a_gpu, answer):
+    as_on_a_gpu()
+    result = pinprick.attack(lambda images: answer(net(images)), batch[0][:4], batch[1][:4], steps=60)
+    assert result.loop == "cuda graph"
+    assert result.success.all()
+    assert_true_result(net, batch[0][:4], batch[1][:4], result)
+
+
 @pytest.mark.parametrize("method", ["atos", "sigma-zero"])
 def test_replays_give_what_eager_steps_give_even_in_a_padded_batch(net, batch, as_on_a_gpu, method):
     eager = pinprick.attack(net, *batch, method, steps=60, batch_size=5, form="plain")

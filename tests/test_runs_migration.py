@@ -70,7 +70,7 @@ def test_an_unfinished_run_goes_on_and_no_longer_holds_its_models_path(runs):
 
 
 def test_the_gate_does_not_rest_on_a_failure_on_gradients_alone(runs, monkeypatch):
-    monkeypatch.setattr("pinprick.methods.auto._SCORE_STEPS", 320)
+    monkeypatch.setattr("pinprick.methods.auto._STEPS_WITH_BUDGET", 320)
     rows = read_rows(runs / "finished")
     assert "Passed: 50" in again(runs, "finished", "--fail-under", 0.5).out
     assert read_rows(runs / "finished")[::2] == rows

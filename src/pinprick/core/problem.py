@@ -44,6 +44,12 @@ def usual_lead(clean_logits: Tensor) -> Tensor:
 
 
 @dataclass
+class CleanAnswers(Rows):
+    clean_logits: Tensor
+    scale: Tensor
+
+
+@dataclass
 class Problem(Rows):
     """What `Method.run` gets. Every tensor has one row per image."""
 
@@ -63,6 +69,7 @@ class Problem(Rows):
     space: Space | None = None  # None where the images are the model's own input.
     real: bool = False  # Whether the search goes through the space's real pipeline, and not through its twin.
     enough: int | None = None  # Inside `beyond_budget`, the budget that was lifted.
+    own_answers: CleanAnswers | None = None  # The user's own model's, where `clean_logits` are a surrogate's.
 
     @classmethod
     def pose(
@@ -112,6 +119,11 @@ class Problem(Rows):
         return self.ledger.cost < math.inf
 
     @property
+    def wanted_size(self) -> int | None:
+        """The budget, even inside `beyond_budget`."""
+        return self.threat.budget if self.enough is None else self.enough
+
+    @property
     def satisfied(self) -> Tensor:
         """Whether a budget was given and has been met, so that nothing is left to search for."""
         if self.enough is not None:
@@ -136,7 +148,10 @@ class Problem(Rows):
         """The same problem and ledger, searched on the user's model as it is, and with `real` on their pipeline too."""
         # What was asked for on top, because a stand-in misled, would only hold the model's own search back.
         self.ledger.slack = self.ledger.slack * (self.engine.judge.draws > 1)
-        return replace(self, guide=self.engine.plain, real=self.real or real)
+        own = self if self.own_answers is None else self.own_answers
+        return replace(
+            self, guide=self.engine.plain, real=self.real or real, clean_logits=own.clean_logits, scale=own.scale
+        )
 
     @contextmanager
     def only(self, rows: Tensor) -> Iterator["Problem"]:

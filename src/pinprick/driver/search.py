@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pinprick.core.method import Method
 from pinprick.core.outputs import Output
-from pinprick.core.problem import Problem
+from pinprick.core.problem import CleanAnswers, Problem, usual_lead
 from pinprick.core.result import Status
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.threat import changed_image
@@ -41,6 +41,10 @@ def solve(method: Method, problem: Problem, clean_logits: Tensor) -> Outcome:
     """Run the method, and judge what it found."""
     engine, outcome, crashes = problem.engine, Outcome.untouched(problem.images, clean_logits), dict[int, str]()
     can_change = problem.movable.flatten(1).any(1) & (problem.threat.budget != 0)
+
+    if problem.guide.surrogate:
+        scale = problem.scale * usual_lead(clean_logits) / usual_lead(problem.clean_logits)
+        problem.own_answers = CleanAnswers(problem.goal.adjusted(clean_logits), scale)
 
     def run(rows: Tensor) -> None:
         with problem.only(rows) as part:

@@ -27,6 +27,8 @@ _FINAL_TEMPERATURE = 0.2
 _K_GROWTH = 1.3  # k is multiplied by this after each miss, until the first success.
 # At temperature 1, k falls by the first share after a success, and rises by the second after a miss.
 _K_FALL, _K_RISE = 0.35, 0.08
+_CROWD, _FADING = 300, 0.35  # Beyond so many units, their amplitude falls with this power of k.
+_PROBE_FALL = 0.7  # In such a crowd, a probe that succeeds lowers k by this share of its overshoot.
 
 # A probe applies a unit at this share of its value. It then changes the image about as much as a test does, so both see
 # the model near the decision boundary.
@@ -81,8 +83,9 @@ def start(
     nothing, never = torch.zeros_like(gain), problem.each(math.inf)
     return Descent(
         recipe, value, gain, evidence=nothing, weight=nothing, anchor=nothing.bool(), miss=torch.zeros_like(value),
-        count=_clamp_count(problem, count), favour=favour, progress=problem.each(0.0), progress_rate=problem.each(0.0),
-        age=problem.each(1), gap=problem.shortfall(problem.clean_logits), smallest=never, nearest=never,
+        count=_clamp_count(problem, recipe, count), favour=favour, progress=problem.each(0.0),
+        progress_rate=problem.each(0.0), age=problem.each(1), gap=problem.shortfall(problem.clean_logits),
+        smallest=never, nearest=never,
     )  # fmt: skip
 
 
@@ -98,13 +101,13 @@ def descend(problem: Problem, state: Descent, allowance: float) -> Descent:
 
 def _needs_larger_bound(state: Descent) -> Tensor:
     """Whether any image has outgrown `most`. All images then pause, so that this one stays in their batch."""
-    return state.count.max() > state.most / 2  # A probe applies up to 2k units.
+    return state.count.max() > state.most / 2  # The other half is room for a probe's new units.
 
 
 def _stopped(problem: Problem, state: Descent) -> Tensor:
     no_gradient = problem.ledger.mostly_zero_gradients & (problem.ledger.backwards > 2)
     given_up = ~problem.found & (problem.ledger.spent + 1 > state.recipe.patience)
-    return no_gradient | given_up | (problem.ledger.cost <= 1) | _needs_larger_bound(state)
+    return no_gradient | given_up | problem.misled | (problem.ledger.cost <= 1) | _needs_larger_bound(state)
 
 
 def _step(problem: Problem, state: Descent) -> None:
@@ -115,7 +118,7 @@ def _step(problem: Problem, state: Descent) -> None:
 
     strength = _strengths(problem, state, probing, temperature)
     whole, idle = strength == 1, strength == 0
-    delta = problem.rounded(state.value * strength)
+    delta = problem.rounded(state.value * strength * per_image(_amplitude(problem, state)))
     logits, pull = problem.linearise(delta)
     _record_and_adapt(problem, state, delta, logits, whole, ~probing, temperature)
     favour = state.favour * (1 - state.progress[:, None])
@@ -136,6 +139,16 @@ def _step(problem: Problem, state: Descent) -> None:
     state.progress = (state.progress + state.progress_rate).clamp(max=1)
 
 
+def _amplitude(problem: Problem, state: Descent) -> Tensor:
+    """The share of their values at which all units are applied. It is 1 unless k is very large.
+
+    Thousands of full-range changes drown the image in noise, which no gradient can steer. A descent that still has no
+    success half way through returns to the full range, since that may be what the model needs.
+    """
+    faint = ((_CROWD / state.count) ** _FADING / problem.threat.max_change).clamp(max=1)
+    return torch.where(state.smallest.isinf() & (state.progress > 0.5) & ~problem.found, 1, faint)
+
+
 def _strengths(problem: Problem, state: Descent, probing: Tensor, temperature: Tensor) -> Tensor:
     """The share of its value at which each unit is applied in this step: 1, `_PROBE_STRENGTH` or 0."""
     recipe, progress = state.recipe, state.progress
@@ -151,6 +164,7 @@ def _strengths(problem: Problem, state: Descent, probing: Tensor, temperature: T
     # With a small `max_change` the gains are accurate, so only the units ranked near the k-th are in doubt.
     in_play = count * math.sqrt(problem.threat.max_change)
     doubtful, newcomers = (_DOUBTFUL * in_play).round(), _NEWCOMERS * in_play * temperature + _FEWEST_NEWCOMERS
+    newcomers = newcomers + (recipe.breadth - 1) * newcomers.clamp(max=_CROWD)
     return graded(priority, count - probing * doubtful, count + probing * newcomers, _PROBE_STRENGTH, state.most)
 
 
@@ -173,18 +187,19 @@ def _record_and_adapt(
     growth = _K_GROWTH + extra * (shortfall / state.gap).nan_to_num(0).clamp(0, 1) if extra else _K_GROWTH
     rise = torch.where(problem.found, 1 + _K_RISE * temperature, growth)
     count = state.count * torch.where(fooled, 1 - torch.maximum(_K_FALL * temperature**2, overshoot), rise)
-    # A probe leaves k as it is, unless it misses before there has been any success.
-    count = torch.where(test | ~(fooled | problem.found), count, state.count)
+    # A probe leaves a small k as it is, unless it misses before there has been any success.
+    after_probe = state.count * (1 - _PROBE_FALL * overshoot * (fooled & (state.count > _CROWD)))
+    count = torch.where(test | ~(fooled | problem.found), count, after_probe)
     ceiling = problem.ledger.cost
     if problem.structure is Structure.REGION:
         ceiling = torch.where(test, (ceiling * (size / cost).nan_to_num(1)).ceil(), math.inf)
-    state.count = _clamp_count(problem, torch.minimum(count, ceiling - 1))
+    state.count = _clamp_count(problem, state.recipe, torch.minimum(count, ceiling - 1))
 
 
-def _clamp_count(problem: Problem, count: Tensor) -> Tensor:
+def _clamp_count(problem: Problem, recipe: Recipe, count: Tensor) -> Tensor:
     channels, height, width = problem.images.shape[1:]
     units = height * width * (channels if problem.structure is Structure.ELEMENT else 1)
-    return count.clamp(1, min(problem.threat.budget or units, units))
+    return count.clamp(1, min(recipe.most_units or problem.threat.budget or units, units))
 
 
 def _normalised(gradient: Tensor) -> Tensor:

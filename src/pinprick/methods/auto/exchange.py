@@ -16,6 +16,7 @@ from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.auto.descent import Descent
 from pinprick.methods.auto.prospects import MOST_CHANNELS, Prospects, at
+from pinprick.ops.selection import largest
 
 _VARIANCE = 0.5  # The prior variance of a unit's worth.
 _INTERACTION = 0.04  # The variance of the part of a margin that no single unit explains.
@@ -46,7 +47,7 @@ def worthwhile(problem: Problem, allowance: float) -> Tensor:
 
     A smaller `max_change` needs more passes per unit to qualify, because gradients already judge faint changes well.
     """
-    size = problem.ledger.cost.clamp(max=problem.threat.budget or math.inf)
+    size = problem.ledger.cost.clamp(max=problem.wanted_size or math.inf)
     passes = 3 * (allowance - problem.ledger.spent)
     return (size <= 3 * passes * problem.threat.max_change) & ~problem.ledger.mostly_zero_gradients
 
@@ -63,12 +64,16 @@ def _start(problem: Problem, descent: Descent) -> _State:
     gap = descent.gap + 0.15 * problem.scale
     near = ~problem.found | (descent.nearest < 0.5 * gap / ledger.cost)
     delta = torch.where(per_image(near), descent.miss, ledger.best)
-    members, gain = structure.changed(delta), descent.expected_gain(problem)
+    margin, gain = torch.where(near, descent.nearest - problem.safety, ledger.margin), descent.expected_gain(problem)
+    if (budget := problem.wanted_size) is not None:
+        margin = margin.masked_fill(structure.size(delta) > budget, math.inf)
+        delta = delta * largest(gain.masked_fill(~structure.changed(delta), -math.inf), problem.each(budget), budget)
+    members = structure.changed(delta)
     size = members.sum((1, 2, 3)).clamp(min=1)
     worth = gain * per_image(size / (gain.abs() * members).sum((1, 2, 3)).clamp(min=1e-12))
     return _State(
         descent.recipe.correction_radius, Prospects.of(problem, _DISCOUNT * worth.clamp(min=0), descent.value), delta,
-        margin=torch.where(near, descent.nearest - problem.safety, ledger.margin), worth=worth,
+        margin=margin, worth=worth,
         variance=torch.full_like(worth, _VARIANCE), logits_per_worth=gap / size,
     )  # fmt: skip
 
@@ -77,7 +82,7 @@ def _step(problem: Problem, state: _State) -> None:
     # The change is kept one unit smaller than the best success, or at the budget. A larger change only loses a unit,
     # and a smaller one only gains one.
     members = problem.structure.changed(state.delta)
-    size, room = members.sum((1, 2, 3)), (problem.ledger.cost - 1).clamp(1, problem.threat.budget or math.inf)
+    size, room = members.sum((1, 2, 3)), (problem.ledger.cost - 1).clamp(1, problem.wanted_size or math.inf)
     draw = state.worth.addcmul(state.variance.sqrt(), torch.randn_like(state.worth))
     weakest = draw.masked_fill_(~members, math.inf).flatten(1).argmin(1, keepdim=True)
     removing = size >= room

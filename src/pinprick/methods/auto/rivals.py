@@ -11,6 +11,8 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.ops.selection import largest
 
+MOST = 9  # No more directions of the goal than this are tried.
+
 
 @dataclass
 class Rivals(Rows):
@@ -28,6 +30,14 @@ def look(problem: Problem, most: int) -> Rivals:
     rivals.distances, order = rivals.distances.sort(stable=True)
     rivals.directions = rivals.directions.take_along_dim(order[..., None], 1)
     return rivals
+
+
+def slope_along(problem: Problem, direction: Tensor) -> Tensor:
+    """The gradient of one (N, K) direction of the goal at the clean images."""
+    nothing = torch.zeros_like(direction[:, :1])
+    return repeat(
+        _measure, problem, Rivals(direction[:, None], nothing, nothing, torch.zeros_like(problem.images)), 1
+    ).slope
 
 
 def extreme(problem: Problem, slope: Tensor) -> Tensor:

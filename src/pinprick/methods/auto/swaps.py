@@ -1,13 +1,15 @@
-"""The search without gradients: swap a few units for others, and keep the swap if the margin falls."""
+"""Random swaps on the whole image, for the changes that a local search cannot list: regions, and very large ones.
+
+A step swaps some units for others, and is kept if the margin falls.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pinprick.core.loop import repeat
-from pinprick.core.outputs import Output
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
@@ -24,26 +26,14 @@ class _Walk(Rows):
     stride: Tensor  # The share of the units that one move swaps or drops.
 
 
-def search(problem: Problem, allowance: float) -> None:
-    """Grow a random change until it succeeds, then wear it down."""
-    budget, ledger = problem.threat.budget, problem.ledger
-    if budget is not None and problem.engine.judge.classifier.output is Output.LABELS:
-        # Bare labels show no way towards a success, but a success that is too large can be worn down to the budget.
-        problem = replace(problem, threat=replace(problem.threat, budget=None))
+def search(problem: Problem, allowance: float, until: int = 1) -> None:
+    """Grow a random change until it succeeds, then wear it down to at most `until` units."""
+
+    def small(part: Problem, _: _Walk) -> Tensor:
+        return part.found & (part.structure.size(part.ledger.best) <= until)
+
     walk = _Walk(problem.ledger.best, problem.each(math.inf), problem.movable.float(), problem.each(0.2))
-    steps = math.ceil(3 * allowance)
-    repeat(
-        _step,
-        problem,
-        walk,
-        steps,
-        lambda part, _: part.found & (part.structure.size(part.ledger.best) <= (budget or 1)),
-        allowance=allowance,
-        price=1 / 3,
-    )
-    if budget is not None:
-        too_large = problem.structure.size(ledger.best) > budget
-        ledger.cost = ledger.confirmed_cost = ledger.cost.masked_fill(too_large, math.inf)
+    repeat(_step, problem, walk, math.ceil(3 * allowance), small, allowance=allowance, price=1 / 3)
 
 
 def _step(problem: Problem, walk: _Walk) -> None:

@@ -1,0 +1,53 @@
+"""The coarse start of a search without gradients: whole clouds of noise, each with its own place, width and tint.
+
+The clouds grow until one fools the model. From then on each is a variation on the last success, and a little smaller.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pinprick.core.loop import repeat
+from pinprick.core.problem import Problem
+from pinprick.core.rows import Rows, per_image
+from pinprick.ops.selection import largest
+
+_GROWTH, _SHRINKAGE = 1.6, 0.8
+
+
+@dataclass
+class _Spray(Rows):
+    count: Tensor  # The size of the next cloud, while none has succeeded.
+    style: Tensor  # Standard normal variables for the row, the column, the width, the contrast and each channel's tint.
+
+
+def search(problem: Problem, queries: int, allowance: float, *, until_found: bool = False) -> None:
+    def finished(part: Problem, _: _Spray) -> Tensor:
+        return part.found if until_found else part.ledger.cost <= 1
+
+    style = torch.randn(len(problem), 4 + problem.images.shape[1], device=problem.images.device)
+    spray = _Spray(problem.movable.sum((1, 2, 3)).sqrt() / 4, style)
+    repeat(_step, problem, spray, queries, finished, allowance=allowance, price=1 / 3)
+
+
+def _step(problem: Problem, spray: _Spray) -> None:
+    count = torch.where(problem.found, _SHRINKAGE * problem.structure.size(problem.ledger.best), spray.count)
+    novelty = torch.where(problem.found, torch.rand_like(count), 1)[:, None]
+    style = spray.style * (1 - novelty**2).sqrt() + novelty * torch.randn_like(spray.style)
+    row, column, width, contrast = (per_image(each) for each in style[:, :4].unbind(1))
+
+    odds = 3 * style[:, 4:, None, None] + 3 * (1 + contrast) * (problem.high + problem.low) / problem.threat.max_change
+    value = torch.where(torch.rand_like(odds) < odds.sigmoid(), problem.high, problem.low)
+    value = torch.where(value == 0, problem.high + problem.low, value)
+
+    # Objects are mostly near the middle. The largest logarithms of a weight over exponential noise are a draw without
+    # replacement, here in proportion to a bell curve and to the square of each unit's change.
+    rows, columns = (torch.linspace(-1, 1, side, device=count.device) for side in problem.images.shape[2:])
+    distance = ((rows[:, None] - 0.35 * row) ** 2 + (columns - 0.35 * column) ** 2) / (0.25 * (0.7 * width).exp()) ** 2
+    strength = problem.structure.total(value.abs())
+    draw = (strength**2 / torch.empty_like(strength).exponential_()).log() - distance / 2
+    delta = value * largest(draw, count.floor().clamp(min=1))
+
+    spray.style = torch.where(problem.record(delta, problem.logits(delta))[:, None], style, spray.style)
+    spray.count = (spray.count * _GROWTH).clamp(max=strength[0].numel())
