@@ -52,6 +52,7 @@ def main():
         parser.add_argument(f"--{name}", type=float)
     for name in ("target", "guide", "device"):
         parser.add_argument(f"--{name}")
+    parser.add_argument("--nested", action="store_true", help="attack only the images that the row above has fooled")
     parser.add_argument("--sizes", action="store_true", help="also print each image's size")
     arguments = parser.parse_args()
 
@@ -59,6 +60,7 @@ def main():
     model = loaded.network if arguments.access == "gradients" else Restricted(loaded.network, arguments.access)
     guide = loaded.guide if arguments.guide is None else load_model(arguments.guide, arguments.device).network
     images, labels = first_images(arguments.data, arguments.count)
+    skipped = 0
     print_row("Method", "Budget", "Steps", "Queries", "Left", "Mean", "Median", "Passes", "Seconds", header=True)
     for case in itertools.product(arguments.methods, arguments.budgets, arguments.steps, arguments.queries):
         options = dict(zip(("method", "budget", "steps", "queries"), case, strict=True))
@@ -67,7 +69,10 @@ def main():
         sizes = result.pixels.float().masked_fill(~result.success, torch.inf)[attacked]
         passes = (result.forwards + result.backwards)[attacked].float().mean()
         figures = sizes[sizes.isfinite()].mean(), np.median(sizes), passes, result.seconds
-        left = f"{int(sizes.isinf().sum())} of {len(sizes)}"
+        left = f"{skipped + int(sizes.isinf().sum())} of {skipped + len(sizes)}"
+        if arguments.nested:
+            skipped += int(sizes.isinf().sum())
+            images, labels = images[result.success], result.labels[result.success]
         print_row(*(each or "-" for each in case), left, *map(float, figures), *[sizes.tolist()] * arguments.sizes)
 
 

@@ -17,7 +17,7 @@ from pinprick.core.guide import Guide
 from pinprick.core.outputs import Output
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
-from pinprick.methods.auto import descent, local, rivals
+from pinprick.methods.auto import descent, local, rivals, sprays
 from pinprick.methods.auto.local.scores import ScorePool
 from pinprick.methods.auto.recipe import Recipe
 
@@ -25,8 +25,9 @@ LEAST_STEPS = 500  # Even an image that seems far out of reach gets this many.
 _QUERIES = 300  # The champion takes this many in a round.
 _TRAILING_TURN = 3
 _EXACT_TURNS = 2  # The first rounds ask the user's own model, and not a quicker form of it.
-_RISE_PER_UNIT, _START_PER_UNIT = 5, 60  # A new change reaches the budget, and then ends, in so many queries a unit.
+_RISE_PER_UNIT, _START_PER_UNIT = 5, 60  # The queries for each unit in which a change grows, and those of a new start.
 _FIRST_DESCENT, _DESCENT_GROWTH = 60, 1.15  # The steps of the first round's descent, and the factor for each later one.
+_ORDER = (0, 1, 2, 0, 3, 1, 4, 0, 2, 5, 1, 6, 0, 3, 7, 8)
 _HANDOVER = 90  # The nearest miss of a descent gets this many queries before it meets the champion.
 
 
@@ -36,6 +37,10 @@ class _Standing(Rows):
     directions: Tensor
     by_descents: Tensor  # The smallest shortfall that each kind of search has reached.
     by_scores: Tensor
+
+    def direction(self, rows: Tensor, number: int) -> Tensor:
+        """The direction for the start of this number. Each has its turn, but the likeliest have more."""
+        return self.directions[rows, _ORDER[number % len(_ORDER)] % self.directions.shape[1]]
 
     def challenge(self, rows: Tensor, challenger: ScorePool) -> None:
         """Put the challengers for these rows in the champions' place, where they are nearer to the goal."""
@@ -98,11 +103,13 @@ def _improve_champion(
 def _start_on_scores(
     problem: Problem, standing: _Standing, chosen: Tensor, number: int, allowance: float, guide: Guide | None
 ) -> None:
-    rows, budget, ways = chosen.nonzero()[:, 0], problem.wanted_size or 1, standing.directions.shape[1]
+    rows, budget = chosen.nonzero()[:, 0], problem.wanted_size or 1
     for part in problem.among(chosen):
-        direction = standing.directions[rows, (number + 1) % ways] if ways > 1 else None
-        pool = ScorePool.start(part, torch.zeros_like(part.images), _RISE_PER_UNIT * budget, direction)
-        pool = local.search(part, pool, part.each(_START_PER_UNIT * budget), allowance, guide)
+        direction, queries = standing.direction(rows, number), _START_PER_UNIT * budget
+        start = sprays.nearest_blob(part, budget, queries // 3, allowance, direction)
+        # A goal with a single direction may have it only as a first-order guess, so there the margin itself leads.
+        pool = ScorePool.start(part, start, direction=direction if standing.directions.shape[1] > 1 else None)
+        pool = local.search(part, pool, part.each(queries - queries // 3), allowance, guide)
         standing.by_scores[rows] = standing.by_scores[rows].minimum(pool.shortfall)
         standing.challenge(rows, pool)
 
@@ -113,7 +120,7 @@ def _start_descent(
     chosen = chosen & (problem.ledger.spent + 3 < allowance)
     rows, budget = chosen.nonzero()[:, 0], problem.wanted_size or 1
     for part in problem.among(chosen):
-        direction = standing.directions[rows, turn % standing.directions.shape[1]]
+        direction = standing.direction(rows, turn)
         slope = rivals.slope_along(part, direction)
         state = descent.start(part, replace(recipe, most_units=budget), slope, part.each(float(budget)), direction)
         state.heat((allowance - part.ledger.spent).floor().clamp(max=round(_FIRST_DESCENT * _DESCENT_GROWTH**turn)))
