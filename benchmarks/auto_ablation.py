@@ -16,7 +16,7 @@ WITHOUT = {
     "noise": {"noise": 0.0},
     "further starts": {"restart_share": 0.0},
     "exchanges": {"exchange_share": 0.0},
-    "lessons for nearby pixels": {"correction_radius": 0.01},
+    "corrections of nearby pixels": {"correction_radius": 0.01},
 }
 
 
