@@ -119,3 +119,16 @@ def test_a_pools_units_stay_distinct_and_within_every_limit(seed, channels, stru
         patch.setattr(kind, "step", staticmethod(watched))
         result = pinprick.attack(service, images, labels, "auto", structure, None, 0.8, None, mask, steps=40)
     assert_true_result(model, images, labels, result)
+
+
+@pytest.mark.parametrize("method", ["auto", "sparse-evo"])
+@pytest.mark.parametrize(
+    "answer", [lambda z: z.argmax(1), lambda z: torch.eye(2)[z.argmax(1)]], ids=["labels", "one-hot"]
+)
+def test_a_success_on_labels_survives_a_model_that_rounds_otherwise_for_one_image(method, answer):
+    model, images, _ = spotted_case(lead=30)
+
+    def rounding(x):  # As on a GPU, where another batch size takes other kernels.
+        return answer(model(x) + torch.tensor([1.0, 0]) * (len(x) == 1))
+
+    assert pinprick.attack(rounding, images, None, method, steps=200).success.all()

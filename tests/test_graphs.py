@@ -92,3 +92,14 @@ def test_the_inner_attack_of_hardening_is_replayed(net, batch, as_on_a_gpu):
     captures = Graph.captures
     assert (attacked(net, *batch, 6, method="pgd0", steps=10) != batch[0]).any()
     assert Graph.captures > captures
+
+
+def test_k_may_grow_a_hundredfold_between_two_checks_of_the_loop(as_on_a_gpu):
+    def saturating(images):  # The gradient promises 40 for each element, which gives 1.
+        rival = (80 * (images - 128 / 255)).tanh().sum((1, 2, 3))
+        return torch.stack([torch.full_like(rival, 900), rival], 1)
+
+    as_on_a_gpu()
+    result = pinprick.attack(saturating, torch.full((1, 1, 128, 128), 128, dtype=torch.uint8), steps=24, form="plain")
+    assert result.loop == "cuda graph"
+    assert 900 < result.pixels < 1300

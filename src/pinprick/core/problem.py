@@ -69,6 +69,8 @@ class Problem(Rows):
     space: Space | None = None  # None where the images are the model's own input.
     real: bool = False  # Whether the search goes through the space's real pipeline, and not through its twin.
     enough: int | None = None  # Inside `beyond_budget`, the budget that was lifted.
+    # Whether the judge shows no margin. A success may then lie so near the boundary that another batch size undoes it.
+    bare: bool = False
     own_answers: CleanAnswers | None = None  # The user's own model's, where `clean_logits` are a surrogate's.
 
     @classmethod
@@ -100,7 +102,7 @@ class Problem(Rows):
     @property
     def exact(self) -> bool:
         """Whether a success that is recorded here needs no confirming by the judge."""
-        return self.guide.exact and (self.space is None or self.real)
+        return self.guide.exact and (self.space is None or self.real) and not self.bare
 
     @property
     def synchronises(self) -> bool:
@@ -272,11 +274,12 @@ class Problem(Rows):
             judge, ledger, refuted = self.engine.judge, part.ledger, part.each(False)
             if not self.exact:
                 shown = changed_image(part.images, ledger.best) if part.space is None else part.space.real(ledger.best)
-                margin, _ = judge.worst_margin(part.goal, shown, self.engine.batch_size)
+                margin, _ = judge.worst_margin(part.goal, shown, 1 if self.bare else self.engine.batch_size)
                 refuted, error = ~(margin < -HEADROOM * part.tolerance), (margin - ledger.margin).nan_to_num(0, 0, 0)
                 # Another model's margins, or bare labels, do not say by how much the guide erred, only that it did.
                 error = error.minimum(2 * ledger.slack + _FIRST_SLACK * part.scale) if self.guide.surrogate else error
-                ledger.slack = torch.where(refuted, error, ledger.slack / 2)
+                if not (self.bare and self.guide.exact):  # Bare labels could never show a larger margin.
+                    ledger.slack = torch.where(refuted, error, ledger.slack / 2)
                 ledger.most_slack = ledger.most_slack.maximum(ledger.slack)
                 ledger.forwards, ledger.queries = ledger.forwards + judge.draws, ledger.queries + judge.draws
             ledger.settle(refuted)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pinprick.core.method import Method
-from pinprick.core.outputs import Output
+from pinprick.core.outputs import SATURATED, Output
 from pinprick.core.problem import CleanAnswers, Problem, usual_lead
 from pinprick.core.result import Status
 from pinprick.core.rows import Rows, per_image
@@ -42,6 +42,8 @@ def solve(method: Method, problem: Problem, clean_logits: Tensor) -> Outcome:
     engine, outcome, crashes = problem.engine, Outcome.untouched(problem.images, clean_logits), dict[int, str]()
     can_change = problem.movable.flatten(1).any(1) & (problem.threat.budget != 0)
 
+    one_hot = ((clean_logits > SATURATED).sum(1) == 1).all() and not engine.plain.differentiable
+    problem.bare = bool(one_hot) or engine.judge.classifier.output is Output.LABELS
     if problem.guide.surrogate:
         scale = problem.scale * usual_lead(clean_logits) / usual_lead(problem.clean_logits)
         problem.own_answers = CleanAnswers(problem.goal.adjusted(clean_logits), scale)

@@ -37,7 +37,8 @@ def search(problem: Problem, allowance: float, guide: Guide | None, *, settles: 
     # One-hot rows are bare labels too. Their margin has the clean image's size, whether they are fooled or not.
     same_size = torch.isclose(ledger.latest.abs(), problem.goal.margin(problem.clean_logits).abs())
     flat = ((ledger.responses == responses) & same_size) | (problem.engine.judge.classifier.output is Output.LABELS)
-    for part in problem.among(flat & ~problem.satisfied):
+    # Bare labels cannot say how far a photo's twin errs, so they are asked through the real pipeline.
+    for part in problem.on_own_model(real=True).among(flat & ~problem.satisfied):
         sprays.search(part, min(_SPRAYS_ON_LABELS, queries // 8), allowance)
         sprays.search(part, queries // 2, allowance, until_found=True)
         for small in _listed(part, allowance):

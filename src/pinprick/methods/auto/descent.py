@@ -23,6 +23,7 @@ from pinprick.methods.auto.recipe import Recipe
 from pinprick.methods.auto.rivals import extreme
 from pinprick.ops.selection import graded
 
+_QUICKLY_SORTED = 4096  # A GPU sorts this many units about as quickly as it picks a few.
 _FINAL_TEMPERATURE = 0.2
 _K_GROWTH = 1.3  # k is multiplied by this after each miss, until the first success.
 # At temperature 1, k falls by the first share after a success, and rises by the second after a miss.
@@ -92,22 +93,30 @@ def start(
 def descend(problem: Problem, state: Descent, allowance: float) -> Descent:
     """Take steps until the temperature has reached its final value, or the allowance is spent."""
     while True:
-        state.most = 8 ** max(3, math.ceil(math.log(4 * float(state.count.max()), 8)))
+        state.most = _bound(problem, state)
         left = ((1 - state.progress) / state.progress_rate).round().long()
         state = repeat(_step, problem, state, left, _stopped, allowance=allowance)
-        if not _needs_larger_bound(state):
+        if state.most == _bound(problem, state):
             return state
 
 
-def _needs_larger_bound(state: Descent) -> Tensor:
-    """Whether any image has outgrown `most`. All images then pause, so that this one stays in their batch."""
-    return state.count.max() > state.most / 2  # The other half is room for a probe's new units.
+def _bound(problem: Problem, state: Descent) -> int:
+    """How many units a step may have to rank. When that changes, all images pause, so that they stay in one batch.
+
+    A captured step is repeated many times between two looks at k, which until the first success may grow a hundredfold.
+    """
+    units = state.idle_gain.shape[1:].numel()
+    if problem.images.is_cpu or problem.synchronises or units <= _QUICKLY_SORTED:
+        return units
+    if not problem.found.all() and state.recipe.most_units is None:
+        return units
+    return int(8 ** max(3, math.ceil(math.log(4 * float(state.count.max()), 8))))
 
 
 def _stopped(problem: Problem, state: Descent) -> Tensor:
     no_gradient = problem.ledger.mostly_zero_gradients & (problem.ledger.backwards > 2)
     given_up = ~problem.found & (problem.ledger.spent + 1 > state.recipe.patience)
-    return no_gradient | given_up | problem.misled | (problem.ledger.cost <= 1) | _needs_larger_bound(state)
+    return no_gradient | given_up | problem.misled | (problem.ledger.cost <= 1) | (state.most != _bound(problem, state))
 
 
 def _step(problem: Problem, state: Descent) -> None:
