@@ -15,6 +15,7 @@ import sys
 import time
 import timeit
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -41,8 +42,8 @@ def photos_for(model, folder, count):
     return photos
 
 
-def attacked(model, photos, method, steps, attacker=None, **options):
-    files = PhotoAttacker(attacker or Attacker(model.probed), model.pipeline("file"), None, model.device)
+def attacked(model, photos, method, steps, **options):
+    files = PhotoAttacker(Attacker(model.probed), model.pipeline("file"), None, model.device)
     options = Options(method=method_with(method, steps), **options)
     ((_, result, _),) = files.run(photos, None, options, list(range(len(photos))))
     return result
@@ -77,11 +78,14 @@ def cost(model, photos, steps):
         return min(timeit.repeat(lambda: own_pass(backward), timer=time.process_time, repeat=3, number=1)) / len(images)
 
     forward, both = seconds(False), seconds(True)
-    attacked(model, photos, "auto", None, budget=0)  # The model is probed once, whatever the length of a run.
+    # A quicker form copies the model, so the passes are counted from before one is made.
     network.register_forward_pre_hook(lambda module, inputs: shown.append(len(inputs[0])))
+    model = replace(model)
+    attacked(model, photos, "auto", None, budget=0)  # The model is prepared once, whatever the length of a run.
+    shown.clear()
     start = time.process_time()
     # Changes of a few grey levels are never found at once, so the search takes all of its steps.
-    result = attacked(model, photos, "auto", steps, Attacker(model.probed, form="plain"), max_change=16 / 255)
+    result = attacked(model, photos, "auto", steps, max_change=16 / 255)
     spent, backwards = time.process_time() - start, int(result.backwards.sum())
     ratio = spent / (sum(shown) * forward + backwards * (both - forward))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
