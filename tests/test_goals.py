@@ -1,6 +1,7 @@
 """Tags, the top k and detectors, each against a linear model's known optimum and the model's own rule."""
 
 import itertools
+import weakref
 
 import gpu_stand_in
 import pytest
@@ -254,3 +255,11 @@ def test_a_cap_on_queries_covers_the_boxes():
 def test_what_cannot_be_is_refused_with_its_cause(call, cause):
     with pytest.raises(InputError, match=cause):
         call()
+
+
+def test_engines_for_other_shapes_are_let_go():
+    attacker, engines = pinprick.Attacker(lambda x: x.mean((2, 3))), weakref.WeakSet()
+    for side, kept in [(1, 1), (2, 2), (3, 3), (4, 4), (5, 4), (513, 1)]:
+        with attacker.probed.engine(torch.rand(1, 3, side, side)) as engine:
+            engines.add(engine)
+        assert len(engines) == kept

@@ -16,7 +16,9 @@ from pinprick.core.probing import probe
 from pinprick.core.threat import from_bytes
 from pinprick.errors import InputError
 
-_MOST_ENGINES = 4  # Each may hold a copy of the model, and a detector's photos may each have a shape of their own.
+# An engine may hold a copy of the model, and a detector's photos may each have a shape of their own. So only a few are
+# kept, and none beside that for a large image, whose passes need the memory.
+_MOST_ENGINES, _LARGE_IMAGE = 4, 3 * 512 * 512
 
 
 class ProbedModel:
@@ -59,6 +61,8 @@ class ProbedModel:
         """
         home, reading = home_of(self.model, images), reading or self.reading
         key = (images.shape[1:], home.device, home.dtype)
+        if images.shape[1:].numel() > _LARGE_IMAGE:
+            self._probed = {each: probed for each, probed in self._probed.items() if each[:-1] == key}
         with isolated(home.device, seed), self.state.protected(), ExitStack() as stack:
             steering = self.guide and self.guide.engine(images, seed, recheck=recheck, reading=reading)
             surrogate = _as_surrogate(stack, steering) if steering else None
