@@ -88,7 +88,7 @@ def cost(model, photos, steps):
     result = attacked(model, photos, "auto", steps, max_change=16 / 255)
     spent, backwards = time.process_time() - start, int(result.backwards.sum())
     ratio = spent / (sum(shown) * forward + backwards * (both - forward))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print_row("Own pass (s)", "Forwards", "Backwards", "Cost over the model's own", "Peak memory (GB)", header=True)
     print_row(both, sum(shown), backwards, ratio, peak)
 

@@ -1,5 +1,6 @@
 """The one way to the user's model: probed once for each shape of image, and left as it was after every use."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -61,8 +62,9 @@ class ProbedModel:
         """
         home, reading = home_of(self.model, images), reading or self.reading
         key = (images.shape[1:], home.device, home.dtype)
-        if images.shape[1:].numel() > _LARGE_IMAGE:
+        if images.shape[1:].numel() > _LARGE_IMAGE and any(each[:-1] != key for each in self._probed):
             self._probed = {each: probed for each, probed in self._probed.items() if each[:-1] == key}
+            gc.collect()  # A copy's layers refer to themselves, so nothing else would free them in time.
         with isolated(home.device, seed), self.state.protected(), ExitStack() as stack:
             steering = self.guide and self.guide.engine(images, seed, recheck=recheck, reading=reading)
             surrogate = _as_surrogate(stack, steering) if steering else None
