@@ -210,19 +210,26 @@ def test_a_run_of_format_1_grows_and_keeps_the_detectors_figures_while_they_hold
     assert read_rows(folder)[::2] == rows
 
 
-def test_several_budgets_meet_a_linear_models_optimum_and_search_only_the_survivors(tmp_path, searched):
+def test_several_budgets_meet_a_linear_models_optimum(tmp_path):
     model, images, labels = linear_case(16, (1, 8, 8), classes=2, seed=1)
     fewest = linear_optimum(model, images, labels, "pixel")
     run = pinprick.evaluate(model, (images, labels), tmp_path, budget=[5, 1, 3], steps=40)
     assert {point["budget"]: point["accuracy"] for point in run.summary["best"]["accuracy"]} == {
         budget: (fewest > budget).float().mean().item() for budget in (0, 1, 3, 5)
     }
-    assert searched == [
-        ("auto", now, (fewest > last).nonzero()[:, 0].tolist()) for last, now in ((0, 1), (1, 3), (3, 5))
-    ]
     assert (len(run.records), list(faults_of(run, in_memory(model)))) == (16, [])
     with pytest.raises(pinprick.InputError, match=r"budget \(1,3,5 in the run, 5 now\)"):
         pinprick.evaluate(model, (images, labels), tmp_path, budget=5, steps=40)
+
+
+def test_whatever_a_separate_run_fools_falls_within_that_budget_among_several(tmp_path):
+    model, images, labels = linear_case(24, (3, 8, 8), seed=2)
+
+    def fooled(budget, within):
+        run = pinprick.evaluate(model, (images, labels), tmp_path / f"{budget}", "sparse-rs", budget=budget, steps=15)
+        return {record.index for record in run.records if record.status == "success" and record.pixels <= within}
+
+    assert all(fooled([2, 4, 8], budget) >= fooled(budget, budget) > set() for budget in (2, 4, 8))
 
 
 def test_a_search_that_showed_nothing_at_one_budget_is_no_robustness_there(tmp_path, net, batch):

@@ -47,7 +47,8 @@ class Worker:
         """The rows that the batch lacks, as a part, and their images by path."""
         part = Part([], [Skipped(index, name, str(error)) for index, name, error in batch.skipped], [*self.remarks], {})
         records, images = dict[tuple[int, str], Record](), dict[str, Pixels]()
-        # Budgets rise, so an image that has fallen is done, and each other one gets a whole search at each budget.
+        # Each budget gets the very search that a run of its own would make, random draws included, so no accuracy can
+        # be higher than there. That costs little, because an image that fell at a smaller budget soon falls again.
         stages = [
             (name, replace(options, budget=budget))
             for name, options in self.plan.attacks.items()
@@ -56,10 +57,10 @@ class Worker:
         ]
         for stage, (name, options) in enumerate(stages):
             self.attacker.progress = lambda share, stage=stage: progress((stage + share) / len(stages))  # type: ignore[misc]
-            wanted = self.missing[name].intersection(batch.indices)
-            done = {index for index in wanted if (row := records.get((index, name))) and row.status in _SETTLED}
-            for record in self._searched(name, _only(batch, wanted - done), options, part, images):
+            wanted, found = _only(batch, self.missing[name].intersection(batch.indices)), dict[str, Pixels]()
+            for record in self._searched(name, wanted, options, part, found):
                 records[record.index, name] = _after(records.get((record.index, name)), record)
+            images = found | images
         return part.holding([self._bounded(record) for record in records.values()]), images
 
     def _searched(
@@ -168,16 +169,17 @@ def _only(batch: Batch, indices: set[int]) -> Batch:
 
 
 def _after(earlier: Record | None, record: Record) -> Record:
-    """One row for an image's searches at rising budgets: the last one's result, at the cost of them all."""
+    """One row for an image's searches at rising budgets: the first success or the last miss, with all their costs."""
     if earlier is None:
         return record
     doubted = record.status == "success" and earlier.status == "inconclusive"
+    kept = earlier if earlier.status in _SETTLED else record
     return replace(
-        record,
+        kept,
         forwards=earlier.forwards + record.forwards,
         backwards=earlier.backwards + record.backwards,
         seconds=_rounded(earlier.seconds + record.seconds),
-        note=DOUBTED + earlier.note if doubted else record.note,
+        note=DOUBTED + earlier.note if doubted else kept.note,
     )
 
 

@@ -19,12 +19,15 @@ from pinprick.methods.auto.local.pool import MOST_UNITS, Pool
 AnyPool = TypeVar("AnyPool", bound=Pool)
 
 _QUERIES_PER_GRADIENT = 40
+_FEWEST_FOR_A_GRADIENT = 10  # A gradient costs as much as three queries, which fewer than these cannot repay.
 _SLOT_GROWTH = 4  # The slots grow by this factor, because each number of them needs its own CUDA graph.
 
 
 def search(problem: Problem, pool: AnyPool, queries: Tensor, allowance: float, guide: Guide | None) -> AnyPool:
     """Take so many queries for each image, within the allowance. Now and then `guide` gives the scout a gradient."""
-    pool.scout.guided, queries = guide is not None, queries.minimum(problem.queries_left(allowance))
+    queries = queries.minimum(problem.queries_left(allowance))
+    guide = guide if int(queries.max()) >= _FEWEST_FOR_A_GRADIENT else None
+    pool.scout.guided = guide is not None
     while (going := (queries > 0) & ~problem.satisfied & ~_single_unit(problem, pool)).any():
         wanted = max(1.5 * int(pool.size.max()), _SLOT_GROWTH**2)
         pool = pool.with_room(min(_SLOT_GROWTH ** math.ceil(math.log(wanted, _SLOT_GROWTH)), MOST_UNITS))
