@@ -16,6 +16,7 @@ from pinprick.methods.auto.recipe import Recipe
 
 _START_STEPS = 36  # A descent needs about this many steps to be compared, or a third of them for faint changes.
 _FEWEST_FOR_EXCHANGES = 25
+_FEWEST_LOCAL_QUERIES = 200  # With fewer the exchanges do better, since they begin with what the descent has learnt.
 # Past its allowance, a local search takes turns of so many queries for each unit, up to a limit. It goes on for as long
 # as a turn leaves at most this share of the size.
 _QUERIES_PER_UNIT, _LONGEST_TURN, _GAINING = 20, 600, 0.9
@@ -39,6 +40,7 @@ def follow(problem: Problem, recipe: Recipe, steps: int, allowance: float, exten
         return
     exact = exchange.worthwhile(problem, allowance) & ~problem.misled & ~problem.satisfied
     large = problem.found & (problem.ledger.cost.clamp(max=problem.wanted_size or math.inf) > recipe.most_exchanged)
+    large = large & (3 * (allowance - descending) >= _FEWEST_LOCAL_QUERIES)
     exact = exact & ~(large & (problem.ledger.cost > MOST_UNITS))
     for part in problem.among(exact & ~large):
         exchange.search(part, champion.take((exact & ~large).nonzero()[:, 0]), allowance)
