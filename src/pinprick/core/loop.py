@@ -66,6 +66,11 @@ def repeat(
         engine.on_steps(taken * len(rows))
 
 
+def at_one_unit(problem: Problem, _: Rows) -> Tensor:
+    """Which images have a success that cannot get smaller. Methods pass this to `repeat` as `finished`."""
+    return problem.ledger.cost <= 1
+
+
 def _advance_eagerly(
     step: Callable[[Problem, State], None],
     problem: Problem,

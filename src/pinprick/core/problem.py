@@ -19,7 +19,7 @@ from pinprick.core.structure import Structure
 from pinprick.core.threat import LEVELS, Threat, changed_image
 
 HEADROOM = 1.25  # The search asks for this many tolerances, because the verdict runs at another batch size.
-_LEAST_RESPONSE = 1e-5  # A margin that moves by less than this share of the scale may only have been rounded anew.
+LEAST_RESPONSE = 1e-5  # A margin that moves by less than this share of the scale may only have been rounded anew.
 _FIRST_SLACK = 0.05  # After a surrogate first misleads, at most this share of the scale more is asked of it.
 _POOR_SLACK = 0.12  # A surrogate that needs more than this share has misled badly, and more than once in a row.
 _SEED_SIZE = 64.0  # A backward pass starts at this size, which is clear of fp16's underflow and of slow denormals.
@@ -249,11 +249,11 @@ class Problem(Rows):
         The cost defaults to the size in the structure's unit. Returns where the model was fooled, at any size.
         """
         margin, ledger, budget = self.goal.finite_margin(logits), self.ledger, self.threat.budget
-        moved = (margin - ledger.latest).abs() > _LEAST_RESPONSE * self.scale
+        moved = (margin - ledger.latest).abs() > LEAST_RESPONSE * self.scale
         ledger.responses = ledger.responses + (moved & (torch.minimum(margin, ledger.latest) > 0))
         ledger.latest, fooled = margin, margin < -self.safety
         if not fooled.is_cpu or fooled.any():  # On a CPU that check costs nothing, and saves the rest.
-            size = self.structure.size(delta).float() if (budget or self.enough) or cost is None else cost
+            size = self.structure.size(delta).float() if self.wanted_size or cost is None else cost
             if cost is not None and self.enough is not None:
                 # A change within the budget must beat every larger one, whatever else its cost counts.
                 cost = torch.where(size <= self.enough, cost.minimum(size), cost.maximum(size))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pinprick.core.classifier import is_out_of_memory
 from pinprick.core.method import Method, Support, setting
 from pinprick.core.outputs import Output
-from pinprick.core.problem import Problem
+from pinprick.core.problem import LEAST_RESPONSE, Problem
 from pinprick.core.structure import Structure
 from pinprick.errors import InputError, ModelError
 from pinprick.text import reasons
@@ -26,7 +26,6 @@ NO_IMAGE = "the attack returned values that are not finite"
 UNDONE = "the attack's result fooled the model, but not clearly once it was rounded to 8 bits and held to the limits"
 _GIVEN_BY_US = ("targets", "targeted", "budget", "steps")
 _PASSES_AFTER = 3  # The result is classified as it came and as it would be saved, and then confirmed.
-_LEAST_RESPONSE = 1e-5  # Logits that move by less than this share of their scale may only have been rounded anew.
 
 
 def from_adv_lib(function: Callable[..., Tensor], name: str | None = None) -> Method:
@@ -187,7 +186,7 @@ class _CountingModel(nn.Module):
         part, delta = self._uncharged(rows), images - problem.images[rows]
         logits = _Pass.apply(delta, self, part, rows) if delta.requires_grad else part.logits(delta)
         self.charge(part, rows)
-        moved = (logits.detach() - part.clean_logits).abs().amax(1) > _LEAST_RESPONSE * part.scale
+        moved = (logits.detach() - part.clean_logits).abs().amax(1) > LEAST_RESPONSE * part.scale
         self.responded[rows[moved]] = True
         return logits
 

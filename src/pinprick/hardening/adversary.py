@@ -24,6 +24,7 @@ from pinprick.core.verdict import tolerance
 from pinprick.driver.preparation import prepare_replay
 from pinprick.errors import InputError
 from pinprick.hardening.recipe import TOP_K, Recipe
+from pinprick.ops.corners import random_corners
 from pinprick.ops.selection import largest
 
 # This is added to the margin that a success needs, so that no method stops early or starts to shrink its change.
@@ -63,7 +64,7 @@ class Adversary:
         """
         low, high = threat.box(images)
         structure = threat.structure
-        corners = torch.where(torch.rand_like(images) < 0.5, low, high)
+        corners = random_corners(low, high)
         delta = strongest = start = corners * self._best(torch.rand_like(structure.total(images)), budget // 2)
         ascent, highest = torch.zeros_like(images), images.new_full((len(images),), -math.inf)
         for steps_left in range(self.recipe.steps, -1, -1):

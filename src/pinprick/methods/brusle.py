@@ -12,6 +12,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import per_image
 from pinprick.core.structure import Structure
 from pinprick.ops.budget_search import Trial, TrialState, search_budget, within_budget
+from pinprick.ops.corners import random_corners
 from pinprick.ops.scaling import LOGIT_SIZE_DOC, rescaled
 
 _PRIOR = 0.01  # It is added to a pixel's harm and to its visits, so that an untried pixel starts with a score of 1.
@@ -56,7 +57,7 @@ class Brusle(Method):
         search_budget(problem, self._run_trial, self.steps or self.usual_steps)
 
     def _run_trial(self, problem: Problem, trial: Trial) -> None:
-        colours = _random_corners(problem)
+        colours = random_corners(problem.low, problem.high)
         never = torch.zeros_like(problem.movable, dtype=torch.float32)
         state = _State(trial, colours, never.bool(), never, never, problem.each(torch.inf), problem.each(0))
         repeat(self._step, problem, state, trial.steps, within_budget)
@@ -77,7 +78,7 @@ class Brusle(Method):
 
         # Deviation: a budget of every pixel leaves no set to choose, so the replaced pixels get new colours instead.
         full = per_image(trial.budget >= problem.movable.sum((1, 2, 3)))
-        colours = torch.where(full & ~kept, _random_corners(problem), state.colours)
+        colours = torch.where(full & ~kept, random_corners(problem.low, problem.high), state.colours)
 
         delta = colours * chosen
         logits = problem.logits(delta)
@@ -92,7 +93,3 @@ class Brusle(Method):
         state.colours = torch.where(per_image(accepted), colours, state.colours)
         state.loss = torch.where(accepted, loss, state.loss)
         state.queries = state.queries + 1
-
-
-def _random_corners(problem: Problem) -> Tensor:
-    return torch.where(torch.rand_like(problem.images) < 0.5, problem.low, problem.high)

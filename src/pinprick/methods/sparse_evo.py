@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from pinprick.core.loop import repeat
+from pinprick.core.loop import at_one_unit, repeat
 from pinprick.core.method import Method, Support, setting
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
@@ -68,7 +68,7 @@ class SparseEvo(Method):
                 start = part.ledger.best
                 masks = part.structure.changed(start).repeat(1, self.population, 1, 1)
                 state = _Population(start, masks, _distance(start)[:, None].repeat(1, self.population), part.each(0))
-                repeat(self._step, part, state, steps, _single_pixel, allowance=allowance, price=1 / 3)
+                repeat(self._step, part, state, steps, at_one_unit, allowance=allowance, price=1 / 3)
 
     def _step(self, problem: Problem, state: _Population) -> None:
         founding, everyone = state.queries < self.population, torch.arange(self.population, device=state.masks.device)
@@ -97,10 +97,6 @@ def _try_noise(problem: Problem, noise: _Noise) -> None:
     chosen, bright = torch.rand(2, *problem.movable.shape, device=noise.density.device)
     problem.attempt(torch.where(bright < 0.5, problem.high, problem.low) * (chosen < per_image(noise.density)))
     noise.density = (noise.density * _DENSITY_GROWTH).clamp(max=1)
-
-
-def _single_pixel(problem: Problem, _: _Population) -> Tensor:
-    return problem.ledger.cost <= 1
 
 
 def _distance(delta: Tensor) -> Tensor:

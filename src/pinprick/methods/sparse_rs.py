@@ -12,6 +12,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import per_image
 from pinprick.core.structure import Structure
 from pinprick.ops.budget_search import Trial, TrialState, search_budget, within_budget
+from pinprick.ops.corners import random_corners
 from pinprick.ops.scaling import LOGIT_SIZE_DOC, rescaled
 
 # The keys are query counts in a run of 10,000. Beyond each, a query swaps α₀ / value of the set.
@@ -75,7 +76,7 @@ class SparseRs(Method):
         kept = trial.best(torch.rand_like(state.chosen, dtype=torch.float32), state.chosen, trial.budget - swapped)
         missing = trial.budget - kept.sum((1, 2, 3))
         added = trial.best(torch.rand_like(kept, dtype=torch.float32), problem.movable & ~kept, missing)
-        corners = torch.where(torch.rand_like(state.delta) < 0.5, problem.low, problem.high)
+        corners = random_corners(problem.low, problem.high)
         delta = problem.rounded(state.delta * kept + corners * added)
 
         logits = problem.logits(delta)

@@ -18,6 +18,11 @@ def graded(scores: Tensor, first: Tensor, count: Tensor, rest: float, most: int 
     return _scattered(torch.where(ranks < first[:, None], 1, rest * (ranks < count[:, None])), order, scores)
 
 
+def picked(values: Tensor, indices: Tensor) -> Tensor:
+    """Each image's entries of (N, S, ...) values at its own (N, M) indices."""
+    return values.take_along_dim(indices.view(*indices.shape, *[1] * (values.ndim - 2)), 1)
+
+
 def _top_indices(scores: Tensor, count: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
     flat = scores.flatten(1)
     most = flat.shape[1] if most is None else min(most, flat.shape[1])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pinprick.core.loop import repeat
+from pinprick.core.loop import at_one_unit, repeat
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
@@ -54,7 +54,7 @@ def worthwhile(problem: Problem, allowance: float) -> Tensor:
 
 def search(problem: Problem, descent: Descent, allowance: float) -> None:
     state, steps = _start(problem, descent), math.ceil(3 * allowance)
-    repeat(_step, problem, state, steps, lambda part, _: part.ledger.cost <= 1, allowance=allowance, price=1 / 3)
+    repeat(_step, problem, state, steps, at_one_unit, allowance=allowance, price=1 / 3)
 
 
 def _start(problem: Problem, descent: Descent) -> _State:

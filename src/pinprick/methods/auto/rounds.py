@@ -2,8 +2,8 @@
 
 Descents win on some defended models, and searches on scores on others. So both compete for each image, in rounds:
 whichever has come nearer to the goal runs in every round, and the other in every third. Each new start aims at another
-wrong class, and the nearest miss of all, the champion, is improved further. The nearer an image is
-to its goal, the more steps it gets.
+wrong class, and the nearest miss of all, the champion, is improved further. The nearer an image is to its goal, the
+more steps it gets.
 """
 
 import math
@@ -21,13 +21,13 @@ from pinprick.methods.auto import descent, local, rivals, sprays
 from pinprick.methods.auto.local.scores import ScorePool
 from pinprick.methods.auto.recipe import Recipe
 
-LEAST_STEPS = 500  # Even an image that seems far out of reach gets this many.
+_LEAST_STEPS = 500  # Even an image that seems far out of reach gets this many.
 _QUERIES = 300  # The champion takes this many in a round.
 _TRAILING_TURN = 3
 _EXACT_TURNS = 2  # The first rounds ask the user's own model, and not a quicker form of it.
 _RISE_PER_UNIT, _START_PER_UNIT = 5, 60  # The queries for each unit in which a change grows, and those of a new start.
 _FIRST_DESCENT, _DESCENT_GROWTH = 60, 1.15  # The steps of the first round's descent, and the factor for each later one.
-_ORDER = (0, 1, 2, 0, 3, 1, 4, 0, 2, 5, 1, 6, 0, 3, 7, 8)
+_ORDER = (0, 1, 2, 0, 3, 1, 4, 0, 2, 5, 1, 6, 0, 3, 7, 8)  # The rank of the direction that each new start takes.
 _HANDOVER = 90  # The nearest miss of a descent gets this many queries before it meets the champion.
 
 
@@ -66,7 +66,7 @@ def search(problem: Problem, allowance: float, recipe: Recipe | None, guide: Gui
     for turn in count():
         closed = 1 - standing.champion.shortfall.minimum(standing.by_descents) / standing.champion.gap
         nearness = closed.nan_to_num(0).maximum(budget / ledger.cost).clamp(0, 1)
-        share = started + ((allowance - started) * nearness**2).clamp(min=LEAST_STEPS)
+        share = started + ((allowance - started) * nearness**2).clamp(min=_LEAST_STEPS)
         going, before = ~problem.satisfied & (ledger.spent < share), ledger.forwards.sum()
         descents_lead, both = standing.by_descents < standing.by_scores, turn % _TRAILING_TURN == 0
 

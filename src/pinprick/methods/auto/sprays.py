@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pinprick.core.loop import repeat
+from pinprick.core.loop import at_one_unit, repeat
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.ops.selection import largest
@@ -32,8 +32,8 @@ class _Blobs(Rows):
 
 
 def search(problem: Problem, queries: int, allowance: float, *, until_found: bool = False) -> None:
-    def finished(part: Problem, _: _Spray) -> Tensor:
-        return part.found if until_found else part.ledger.cost <= 1
+    def finished(part: Problem, state: _Spray) -> Tensor:
+        return part.found if until_found else at_one_unit(part, state)
 
     style = torch.randn(len(problem), 4 + problem.images.shape[1], device=problem.images.device)
     spray = _Spray(problem.movable.sum((1, 2, 3)).sqrt() / 4, style)

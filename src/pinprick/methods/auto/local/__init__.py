@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pinprick.core.guide import Guide
-from pinprick.core.loop import repeat
+from pinprick.core.loop import at_one_unit, repeat
 from pinprick.core.problem import Problem
 from pinprick.methods.auto.local.pool import MOST_UNITS, Pool
 
@@ -28,19 +28,15 @@ def search(problem: Problem, pool: AnyPool, queries: Tensor, allowance: float, g
     queries = queries.minimum(problem.queries_left(allowance))
     guide = guide if int(queries.max()) >= _FEWEST_FOR_A_GRADIENT else None
     pool.scout.guided = guide is not None
-    while (going := (queries > 0) & ~problem.satisfied & ~_single_unit(problem, pool)).any():
+    while (going := (queries > 0) & ~problem.satisfied & ~at_one_unit(problem, pool)).any():
         wanted = max(1.5 * int(pool.size.max()), _SLOT_GROWTH**2)
         pool = pool.with_room(min(_SLOT_GROWTH ** math.ceil(math.log(wanted, _SLOT_GROWTH)), MOST_UNITS))
         if guide is not None:
             pool = repeat(_consult, replace(problem, guide=guide), pool, going.long(), allowance=allowance)
         now = queries.clamp(0, _QUERIES_PER_GRADIENT)
-        pool = repeat(type(pool).step, problem, pool, now, _single_unit, allowance=allowance, price=1 / 3)
+        pool = repeat(type(pool).step, problem, pool, now, at_one_unit, allowance=allowance, price=1 / 3)
         queries = queries - now
     return pool
-
-
-def _single_unit(problem: Problem, _: Pool) -> Tensor:
-    return problem.ledger.cost <= 1
 
 
 def _consult(problem: Problem, pool: Pool) -> None:

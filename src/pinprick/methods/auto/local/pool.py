@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows
 from pinprick.methods.auto.local.scout import CANDIDATES, Candidates, Scout, values_at
+from pinprick.ops.selection import picked
 
 MOST_UNITS = 4096
 MOST_NEWCOMERS = 16  # One query adds at most this many units. The last so many slots are kept free for them.
@@ -44,8 +45,8 @@ class Units(Rows):
         worth = worth[:, None].expand_as(strength)
         return cls(place, values_at(problem, delta, place), strength, worth, worth**2)
 
-    def picked(self, slots: Tensor) -> Self:
-        return self.map(lambda each: each.take_along_dim(slots.view(*slots.shape, *[1] * (each.ndim - 2)), 1))
+    def at(self, slots: Tensor) -> Self:
+        return self.map(lambda each: picked(each, slots))
 
     def change(self, problem: Problem) -> Tensor:
         values = (self.value * self.strength[..., None]).mT
@@ -92,7 +93,7 @@ class Pool(Rows, ABC):
         if capacity == self.capacity:
             return self
         strength, slots = pad(self.units.strength, (0, capacity + MOST_NEWCOMERS)).topk(capacity + MOST_NEWCOMERS)
-        return replace(self, units=replace(self.units.picked(slots * (strength > 0)), strength=strength))
+        return replace(self, units=replace(self.units.at(slots * (strength > 0)), strength=strength))
 
     def swap_size(self) -> Tensor:
         drawn = (2 * (self.stride - 1) * torch.rand_like(self.stride)).round() + 1
@@ -105,14 +106,13 @@ class Pool(Rows, ABC):
     def propose(self, problem: Problem, rank: Tensor, drops: Tensor, adds: Tensor) -> Move:
         """Take away a total strength of `drops` from the units of lowest rank, and add the best `adds` newcomers."""
         size, capacity = self.size, self.capacity
-        old = self.units.picked(rank.masked_fill(self.units.strength == 0, math.inf).argsort(dim=1, stable=True))
+        old = self.units.at(rank.masked_fill(self.units.strength == 0, math.inf).argsort(dim=1, stable=True))
         kept = (old.strength.cumsum(1) - drops[:, None]).minimum(old.strength)
         kept = kept * (kept > _FAINTEST)
 
         # The square root favours the stronger units as parents.
         parents = (torch.rand(len(size), CANDIDATES, device=size.device).sqrt() * size[:, None]).long()
-        parent_values = old.value.take_along_dim(parents[..., None], 1)
-        candidates = self.scout.draw(problem, old.place.gather(1, parents), parent_values, size > 0)
+        candidates = self.scout.draw(problem, picked(old.place, parents), picked(old.value, parents), size > 0)
         place, value = candidates.place, candidates.value
         occupied = (place[:, :, None] == old.place.masked_fill(kept == 0, -1)[:, None]).any(2)
         repeated = (place[:, :, None] == place[:, None]).tril(-1).any(2) & (adds > 1)[:, None]

@@ -17,6 +17,7 @@ from pinprick.core.problem import Problem
 from pinprick.core.rows import Rows, per_image
 from pinprick.core.structure import Structure
 from pinprick.methods.auto.rivals import extreme
+from pinprick.ops.selection import picked
 
 CANDIDATES = 48
 _SHORTLIST = 256  # A gradient's candidates come from this many units of highest gain.
@@ -123,8 +124,7 @@ class Scout(Rows):
         promise = promise + (candidates.amounts * weights[:, None, _OFFSETS[-1] :]).sum(2)
         promise = promise - _REPEAT_PENALTY * self.tried.gather(1, candidates.mark)
         promise, order = promise.masked_fill(ruled_out | (candidates.value == 0).all(2), -math.inf).topk(count)
-        chosen = (each.take_along_dim(order.view(*order.shape, *[1] * (each.ndim - 2)), 1) for each in candidates)
-        return Candidates(*chosen), promise > -math.inf
+        return Candidates(*(picked(each, order) for each in candidates)), promise > -math.inf
 
     def learn(self, candidates: Candidates, added: Tensor, reward: Tensor) -> None:
         """Credit the traits of the `added` candidates with the reward, by a Kalman update."""
